@@ -1,0 +1,68 @@
+"""The lowest-latency way to run a vision-language model on one GPU.
+
+The names in `__all__` are the public API. Modules that start with an underscore are private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from fastlook._errors import (
+    FastlookError,
+    FastlookWarning,
+    GenerationError,
+    InputError,
+    LimitError,
+    LoadError,
+)
+from fastlook._limits import Limits
+
+if TYPE_CHECKING:
+    from fastlook._engine.answer import Answer, Piece, Stats, Timings, TokenLogprob
+    from fastlook._engine.loading import load
+    from fastlook._engine.model import Model
+    from fastlook._engine.streams import AsyncStream, Stream
+    from fastlook._media.reading import read_image
+
+__all__ = [
+    "Answer",
+    "AsyncStream",
+    "FastlookError",
+    "FastlookWarning",
+    "GenerationError",
+    "InputError",
+    "LimitError",
+    "Limits",
+    "LoadError",
+    "Model",
+    "Piece",
+    "Stats",
+    "Stream",
+    "Timings",
+    "TokenLogprob",
+    "load",
+    "read_image",
+]
+
+# Imported on first use, so that `fastlook --help` does not wait for torch.
+_HOMES = {
+    "Answer": "_engine.answer",
+    "AsyncStream": "_engine.streams",
+    "Model": "_engine.model",
+    "Piece": "_engine.answer",
+    "Stats": "_engine.answer",
+    "Stream": "_engine.streams",
+    "Timings": "_engine.answer",
+    "TokenLogprob": "_engine.answer",
+    "load": "_engine.loading",
+    "read_image": "_media.reading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fastlook' has no attribute {name!r}")
+    return getattr(import_module(f"fastlook.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Find, read, map and save weights."""

@@ -1,0 +1,30 @@
+"""The keyword arguments of `generate`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+
+
+class Options(TypedDict, total=False):
+    """None means the default: the checkpoint's where it has one."""
+
+    max_tokens: int | None  # default: until an end token or the end of the context
+    temperature: float | None  # 0 is greedy
+    top_k: int | None  # 0 keeps every token
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None  # 0 reports the chosen tokens; n adds the n likeliest at each place, up to 20
+    ignore_eos: bool | None
+    max_image_tokens: int | None  # per image
+    raw: bool | None  # take a string prompt as it is, with no chat template
+    tools: Sequence[Mapping[str, Any]] | None  # OpenAI-style definitions for the chat template
+    json_schema: Mapping[str, Any] | type | None  # a schema or a Pydantic class
+    regex: str | None
+    choices: Sequence[str] | None

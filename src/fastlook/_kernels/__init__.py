@@ -1,0 +1,1 @@
+"""CUDA C++ kernels, their compilation and their launch."""

@@ -1,0 +1,1 @@
+"""One decoder, one vision transformer, and a small file per family."""

@@ -1,0 +1,126 @@
+"""The one decoder: Llama's shape, which Mistral and Qwen share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights
+from fastlook._models.decoder_config import DecoderConfig
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Attention, Linear, Norm, Step
+from fastlook._quant.stacking import stack_rows
+from fastlook._quant.weight import Quantizer
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    attention: Attention
+    output: Linear
+    mlp_norm: Norm
+    gate_up: Linear
+    down: Linear
+
+
+class DeepFeatures(NamedTuple):
+    """Image features that are added after each of the first layers."""
+
+    rows: Tensor  # [n]
+    features: Tensor  # [layers, n, hidden]
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    config: DecoderConfig
+    ops: Ops
+    embedding: Tensor
+    frequencies: Tensor
+    axes: Tensor
+    layers: list[Layer]
+    norm: Norm
+    head: Linear
+
+    def forward(
+        self,
+        hidden: Tensor,
+        step: Step,
+        cache: Sequence[Tensor],
+        deep: DeepFeatures | None = None,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """Runs the layers over embeddings [rows, hidden], which it overwrites. Returns the `wanted` rows."""
+        ops = self.ops
+        table = ops.rotary_table(step.positions, self.frequencies, self.axes, self.config.rotary.gain)
+        for index, layer in enumerate(self.layers):
+            qkv = ops.project_qkv(hidden, layer.attention, table, cache[index], step)
+            attended = ops.attend(qkv, layer.attention, cache[index], step)
+            del qkv
+            if wanted is not None and layer is self.layers[-1]:  # other rows have left all that they owe
+                hidden, attended = hidden[wanted], attended[wanted]
+                if not len(wanted):
+                    break
+            hidden = ops.project_add(attended, layer.output, hidden)
+            del attended
+            hidden = ops.project_add(
+                ops.project_gated(hidden, layer.mlp_norm, layer.gate_up), layer.down, hidden
+            )
+            if deep is not None and index < len(deep.features):
+                hidden.index_add_(0, deep.rows, deep.features[index])
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.ops.project_logits(hidden, self.norm, self.head)
+
+
+def load_decoder(
+    config: DecoderConfig, body: Weights, top: Weights, ops: Ops, quantizer: Quantizer | None = None
+) -> Decoder:
+    """Reads one matrix at a time, so a model that is quantized here is never whole on the device."""
+    hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
+    q_width, kv_width = config.heads * head_dim, config.kv_heads * head_dim
+
+    def norm(scope: Weights, name: str, width: int = hidden) -> Norm:
+        return Norm(scope.tensor(f"{name}.weight", width), config.norm_eps)
+
+    def linear(scope: Weights, columns: int, biased: bool, **parts: int) -> Linear:
+        matrices = (scope.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items())
+        weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
+        if not biased:
+            return ops.prepare(weight)
+        return ops.prepare(weight, torch.cat([scope.tensor(f"{name}.bias", n) for name, n in parts.items()]))
+
+    def layer(scope: Weights, window: int | None) -> Layer:
+        attn, mlp = scope.under("self_attn"), scope.under("mlp")
+        attention = Attention(
+            norm=norm(scope, "input_layernorm"),
+            qkv=linear(attn, hidden, config.qkv_bias, q_proj=q_width, k_proj=kv_width, v_proj=kv_width),
+            q_norm=norm(attn, "q_norm", head_dim) if config.qk_norm else None,
+            k_norm=norm(attn, "k_norm", head_dim) if config.qk_norm else None,
+            heads=config.heads,
+            kv_heads=config.kv_heads,
+            head_dim=head_dim,
+            window=window,
+        )
+        return Layer(
+            attention=attention,
+            output=linear(attn, q_width, config.output_bias, o_proj=hidden),
+            mlp_norm=norm(scope, "post_attention_layernorm"),
+            gate_up=linear(mlp, hidden, config.mlp_bias, gate_proj=inner, up_proj=inner),
+            down=linear(mlp, inner, config.mlp_bias, down_proj=hidden),
+        )
+
+    layers = [layer(body.under(f"layers.{index}"), window) for index, window in enumerate(config.windows)]
+    embedding = body.tensor("embed_tokens.weight", config.vocab_size, hidden)
+    head = embedding if config.tied_head else top.matrix("lm_head.weight", config.vocab_size, hidden)
+    return Decoder(
+        config=config,
+        ops=ops,
+        embedding=embedding,
+        frequencies=torch.tensor(config.rotary.frequencies, dtype=torch.float32, device=body.device),
+        axes=torch.tensor(config.rotary.axes, dtype=torch.int32, device=body.device),
+        layers=layers,
+        norm=norm(body, "norm"),
+        head=ops.prepare(head),
+    )

@@ -1,0 +1,65 @@
+"""What the engine needs to know about a kind of model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights
+from fastlook._media.picture import ImagePlan
+from fastlook._models.decoder_config import DecoderConfig
+from fastlook._ops.reference import Ops
+
+
+class ImageEncoder(Protocol):
+    def __call__(self, pixels: Tensor, plan: ImagePlan) -> Tensor:
+        """uint8 [height, width, 3], on the host or the device, to features [depth, plan.tokens, hidden].
+
+        Features at depth 0 replace the placeholders' embeddings. Those at depth d are added to the
+        same rows after decoder layer d - 1. Nothing here may wait for the device.
+        """
+
+
+class Vision(ABC):
+    """How a family sees. Everything but `load` is host arithmetic that needs no weights."""
+
+    placeholder: str  # the text that the chat template writes for one image
+    image_token_id: int  # the token whose embedding a row of features replaces
+    depth: int = 1
+
+    @abstractmethod
+    def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:
+        """The most detailed plan within `max_tokens`, or the smallest if none is. `images` counts the prompt's."""
+
+    def expand(self, plan: ImagePlan) -> list[int]:
+        """The token ids that replace one placeholder. `plan.tokens` of them are `image_token_id`."""
+        return [self.image_token_id] * plan.tokens
+
+    def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int32]:
+        """Rotary positions [3, length], given each image's first feature row and plan.
+
+        Generated tokens count on from the largest position here.
+        """
+        return np.broadcast_to(np.arange(length, dtype=np.int32), (3, length))
+
+    @abstractmethod
+    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
+        """Reads the tower and projector from the checkpoint's root."""
+
+    @abstractmethod
+    def working_bytes(self, max_tokens: int, itemsize: int) -> int:
+        """The most temporary device memory that encoding one image of up to `max_tokens` needs."""
+
+
+class Family(ABC):
+    """One checkpoint's architecture."""
+
+    decoder: DecoderConfig
+    vision: Vision | None
+
+    @abstractmethod
+    def decoder_weights(self, weights: Weights) -> tuple[Weights, Weights]:
+        """The scope that holds `embed_tokens`, `layers` and `norm`, and the one that holds `lm_head`."""

@@ -1,0 +1,1 @@
+"""The fused operations that models call: a PyTorch reference each, and fast versions."""

@@ -1,0 +1,149 @@
+"""Every operation in plain PyTorch: the path for any device, and the oracle for the kernels."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from fastlook._ops import reference_attention, reference_sampling
+from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Filter, Linear, Norm, Step
+from fastlook._quant.weight import Weight
+
+
+class Ops:
+    """Operations are cut where the fast kernels fuse. A subclass overrides those that it does faster."""
+
+    short_run = 1  # the longest run whose rows attend through the page table
+    reads_whole_page_table = True  # so steps should bring no more of the table than they need
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        """Copies an array to the device without waiting for the work queued there."""
+        host = torch.empty(values.shape, dtype=getattr(torch, values.dtype.name), pin_memory=self._on_cuda)
+        host.numpy()[...] = values
+        return host.to(self.device, non_blocking=True)
+
+    @property
+    def _on_cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    # Building blocks
+
+    def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        return Linear(weight, bias)
+
+    def project(self, x: Tensor, linear: Linear) -> Tensor:
+        weight = linear.weight
+        dense = weight if isinstance(weight, Tensor) else weight.dequantize().to(x.dtype)
+        return F.linear(x, dense, linear.bias)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        return F.layer_norm(x, x.shape[-1:], norm.weight, bias, norm.eps)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """May overwrite `x`."""
+        if activation == "silu":
+            return F.silu(x)
+        if activation == "quick_gelu":
+            return x * torch.sigmoid(1.702 * x)
+        return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+    def gate(self, x: Tensor) -> Tensor:
+        """[rows, 2 * width] to silu(first half) * second half."""
+        gate, up = x.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor, gain: float) -> Tensor:
+        """Positions [axes, rows] to cos and sin, float32 [rows, pairs, 2]. Pair i follows axis axes[i]."""
+        angles = positions[axes].T.float() * frequencies
+        return torch.stack((angles.cos(), angles.sin()), dim=-1) * gain
+
+    def rotate(self, x: Tensor, table: Tensor) -> None:
+        """Turns each pair (i, i + head_dim / 2) of x [rows, heads, head_dim], in place."""
+        cos, sin = table[:, None].unbind(-1)
+        first, second = x.float().chunk(2, dim=-1)
+        x.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
+
+    # The decoder
+
+    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
+        """A token of -1 - i stands for sampled[i], which the host has not seen yet."""
+        resolved = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
+        return F.embedding(resolved.clamp(min=0), table)
+
+    def project_qkv(
+        self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
+    ) -> Tensor:
+        """Norm, projection, rotation and the KV write. Returns [rows, heads + 2 * kv_heads, head_dim].
+
+        The cache is one layer's: [pages, 2, kv_heads, PAGE_SIZE, head_dim].
+        """
+        heads, kv_heads = attention.heads, attention.kv_heads
+        qkv = self.project(self.rms_norm(hidden, attention.norm), attention.qkv)
+        qkv = qkv.unflatten(-1, (-1, attention.head_dim))
+        if attention.q_norm and attention.k_norm:
+            qkv[:, :heads] = self.rms_norm(qkv[:, :heads], attention.q_norm)
+            qkv[:, heads:-kv_heads] = self.rms_norm(qkv[:, heads:-kv_heads], attention.k_norm)
+        self.rotate(qkv[:, :-kv_heads], table)
+        cache[step.slots // PAGE_SIZE, :, :, step.slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
+        return qkv
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+        """Causal attention over the cache, [rows, heads * head_dim]."""
+        parts = []
+        if step.short_rows:
+            parts.append(self.attend_paged(qkv[: step.short_rows, : attention.heads], attention, cache, step))
+        for run in step.long_runs:
+            rows = qkv[run.first_row : run.first_row + run.rows]
+            if run.cached:
+                pages = step.page_table[run.table]
+                keys, values = reference_attention.gather(cache, pages, run.cached + run.rows)
+            else:
+                keys, values = rows[:, attention.heads :].chunk(2, dim=1)
+            parts.append(self.attend_causal(rows[:, : attention.heads], keys, values, attention.window))
+        return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
+
+    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+        return reference_attention.paged(queries, cache, step, attention.window)
+
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        """[tokens, heads, head_dim] each; the queries belong to the last keys."""
+        return reference_attention.causal(queries, keys, values, window)
+
+    def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> Tensor:
+        """residual + projection. May overwrite `residual`."""
+        return residual.add_(self.project(x, linear))
+
+    def project_gated(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
+        return self.gate(self.project(self.rms_norm(hidden, norm), gate_up))
+
+    def project_logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
+        return self.project(self.rms_norm(hidden, norm), head).float()
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        """One int32 token per row, or -1 where the logits are not finite. See `reference_sampling`."""
+        return reference_sampling.sample(logits, settings)
+
+    # Images
+
+    def resize(self, pixels: Tensor, width: int, height: int, kind: Filter) -> Tensor:
+        """Pillow's resize of uint8 [height, width, 3], bit for bit. The result is on the device."""
+        image = Image.fromarray(pixels.cpu().numpy())
+        return self.upload(np.asarray(image.resize((width, height), Image.Resampling[kind.upper()])))
+
+    def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """Two-way attention within each tile; [tiles, patches, heads, head_dim] each."""
+        heads_first = (x.transpose(1, 2) for x in (queries, keys, values))
+        return F.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+
+    def attend_windows(self, queries: Tensor, keys: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
+        """Two-way attention within consecutive windows of `sizes` rows; [rows, heads, head_dim] each."""
+        windows = zip(queries.split(sizes), keys.split(sizes), values.split(sizes), strict=True)
+        return torch.cat([self.attend_patches(q[None], k[None], v[None])[0] for q, k, v in windows])

@@ -1,0 +1,1 @@
+"""Messages and images to a Prompt; tokens back to text."""

@@ -1,0 +1,54 @@
+"""Quantized matrices in a form that no device or kernel dictates."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class IntWeight:
+    """A matrix whose entries are (code - zero) * scale, with one scale and zero per group of columns."""
+
+    codes: Tensor  # uint8 [rows, columns], or [rows, columns / 2] at 4 bits, even columns in the low half
+    scales: Tensor  # float16 [rows, groups]; the last group may be short
+    zeros: Tensor  # float16 [rows, groups]
+    bits: int  # 4 or 8
+    group_size: int  # 32, 64, a multiple of 128, or at least `columns` for one group a row
+    order: Tensor | None = None  # int32 [columns]: stored column j multiplies input order[j]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1] * 8 // self.bits
+
+    def unpacked_codes(self) -> Tensor:
+        """uint8 [rows, columns], in stored order."""
+        if self.bits == 8:
+            return self.codes
+        return torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1)
+
+    def dequantize(self) -> Tensor:
+        """float32 [rows, columns], in the input's order."""
+        group = torch.arange(self.shape[1], device=self.codes.device) // self.group_size
+        stored = (self.unpacked_codes() - self.zeros.float()[:, group]) * self.scales.float()[:, group]
+        return stored if self.order is None else stored[:, self.order.argsort()]
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Weight:
+    """A matrix whose entries are code * scale, with one scale per row."""
+
+    codes: Tensor  # float8_e4m3fn [rows, columns]
+    scales: Tensor  # float32 [rows]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], self.codes.shape[1]
+
+    def dequantize(self) -> Tensor:
+        return self.codes.float() * self.scales[:, None]
+
+
+Weight = Tensor | IntWeight | Fp8Weight
+Quantizer = Callable[[Tensor], Weight]

@@ -1,0 +1,1 @@
+"""What lives on the device: the KV cache, step inputs, graphs and sampling."""

@@ -1,0 +1,1 @@
+"""Queues, pages and the prefix index. Plain Python, no torch."""
