@@ -1,0 +1,37 @@
+"""The list of commands."""
+
+from typing import Annotated
+
+import typer
+
+from fastlook._cli.ask import ask
+from fastlook._cli.chat import chat
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    rich_markup_mode=None,  # plain help prints at once, and brackets in it stay brackets
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"fastlook {version('fastlook')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run a vision-language model with the lowest latency."""
+
+
+app.command()(ask)
+app.command()(chat)

@@ -1,0 +1,155 @@
+"""The library's options as flags of the same names, declared once for every command."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fastlook._engine.options import DEFAULT_MODEL
+from fastlook._errors import InputError
+from fastlook._limits import Limits
+
+Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Flag:
+    kind: Any  # the type that Typer parses
+    metavar: str | None
+    help: str
+    convert: Callable[[Any], Any] | None = None  # from the parsed value to the library's; raises ValueError
+
+
+def _read_json(file_or_json: str) -> Any:
+    if file_or_json.lstrip().startswith(("{", "[")):
+        name, content = "the value", file_or_json.encode(errors="surrogateescape")
+    else:
+        try:
+            name, content = file_or_json, Path(file_or_json).expanduser().read_bytes()
+        except OSError as error:
+            raise ValueError(f"cannot read {file_or_json}: {error.strerror}.") from None
+    try:
+        return json.loads(content)  # given bytes, it knows BOMs and UTF-16
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not valid JSON: {error}.") from None
+
+
+def _read_biases(pairs: list[str]) -> dict[int, float]:
+    biases = {}
+    for pair in pairs:
+        token, _, bias = pair.partition("=")
+        try:
+            biases[int(token)] = float(bias)
+        except ValueError:
+            raise ValueError(f"{pair!r} is not a token id and a number, as in 42=-5.") from None
+    return biases
+
+
+def _read_memory(size: str) -> int | str:
+    return int(size) if size.isdecimal() else size
+
+
+LOAD_FLAGS = {
+    "model": Flag(str, "NAME", f"A hub name or a checkpoint folder. Default: {DEFAULT_MODEL}."),
+    "device": Flag(str, "NAME", "cpu, cuda or cuda:N. Default: cuda where there is one."),
+    "dtype": Flag(str, "NAME", "bfloat16, float16 or float32."),
+    "context": Flag(int, "N", "Most tokens in a prompt and its answer. Default: the most that fit."),
+    "quantize": Flag(str, "KIND", "Quantize the decoder while it loads: int8, int4 or fp8."),
+    "group_size": Flag(int, "N", "Weights that share one scale when quantizing."),
+    "max_memory": Flag(str, "SIZE", "Most device memory to use, such as 12GiB.", _read_memory),
+    "adapter": Flag(str, "NAME", "A LoRA adapter to merge into the model."),
+    "vision_tower": Flag(str, "NAME", "The vision tower, for a checkpoint that keeps it elsewhere."),
+    "projector": Flag(str, "PATH", "The projector's weights, for a checkpoint that keeps them elsewhere."),
+}
+
+LIMIT_FLAGS = {
+    field.name: Flag(int, "N", f"Limit on {field.name[4:].replace('_', ' ')}. Default: {field.default}.")
+    for field in fields(Limits)
+}
+
+GENERATE_FLAGS = {
+    "max_tokens": Flag(int, "N", "Most tokens in an answer. Default: until the model or the context ends."),
+    "temperature": Flag(float, "X", "0 is greedy. Sampling defaults come from the checkpoint."),
+    "top_k": Flag(int, "N", "Sample from the N likeliest tokens; 0 keeps all."),
+    "top_p": Flag(float, "X", "Sample from the likeliest tokens whose probabilities add up to X."),
+    "min_p": Flag(float, "X", "Drop tokens that are less than X times as likely as the best."),
+    "repetition_penalty": Flag(float, "X", "Above 1, discourages tokens that have appeared."),
+    "presence_penalty": Flag(float, "X", "Taken from the logit of a token that is in the answer."),
+    "frequency_penalty": Flag(float, "X", "Taken from a token's logit for each time it is in the answer."),
+    "logit_bias": Flag(list[str], "ID=X", "Add X to a token's logit. May be repeated.", _read_biases),
+    "seed": Flag(int, "N", "Makes sampling repeatable."),
+    "stop": Flag(list[str], "TEXT", "End the answer before this text. May be repeated."),
+    "logprobs": Flag(int, "N", "Report log-probabilities, with the N likeliest tokens at each place."),
+    "ignore_eos": Flag(bool, None, "Go on past the model's end tokens."),
+    "max_image_tokens": Flag(int, "N", "Most tokens for each image. Fewer are faster and show less detail."),
+    "raw": Flag(bool, None, "Take the prompt as it is, with no chat template."),
+    "tools": Flag(str, "FILE", "OpenAI-style tool definitions: a JSON file, or JSON.", _read_json),
+    "json_schema": Flag(str, "FILE", "The answer follows this schema: a JSON file, or JSON.", _read_json),
+    "regex": Flag(str, "PATTERN", "The answer matches this regular expression."),
+    "choices": Flag(list[str], "TEXT", "The answer is one of these. Repeat it for each choice."),
+}
+
+
+def with_load_flags(command: Command) -> Command:
+    """Give `command` the argument `loading`: keyword arguments for `fastlook.load`, of the flags given."""
+    return _with_flags(command, "loading", LOAD_FLAGS | LIMIT_FLAGS, _gather_limits)
+
+
+def with_generate_flags(command: Command) -> Command:
+    """Give `command` the argument `options`: keyword arguments for `generate`, of the flags given."""
+    return _with_flags(command, "options", GENERATE_FLAGS, dict)
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")
+
+
+def _gather_limits(given: dict[str, Any]) -> dict[str, Any]:
+    limits = {name: given.pop(name) for name in LIMIT_FLAGS if name in given}
+    return given | {"limits": Limits(**limits)} if limits else given
+
+
+def _with_flags(
+    command: Command,
+    argument: str,
+    flags: Mapping[str, Flag],
+    gather: Callable[[dict[str, Any]], dict[str, Any]],
+) -> Command:
+    """Typer reads a command's signature, so swap `argument` in it for one parameter a flag."""
+    signature = inspect.signature(command, eval_str=True)
+    kept = [each for each in signature.parameters.values() if each.name != argument]
+    own_names = {each.name for each in kept}  # a command may declare a flag itself, to give it more meaning
+    added = {name: flag for name, flag in flags.items() if name not in own_names}
+    parameters = kept + [_parameter(name, flag) for name, flag in added.items()]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        given = {}
+        for name, flag in added.items():
+            value = values.pop(name)
+            if value is not None and value != []:
+                given[name] = _converted(name, flag, value)
+        command(**values, **{argument: gather(given)})
+
+    run.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run
+
+
+def _parameter(name: str, flag: Flag) -> inspect.Parameter:
+    option = typer.Option(flag_name(name), metavar=flag.metavar, help=flag.help, show_default=False)
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[flag.kind | None, option]
+    )
+
+
+def _converted(name: str, flag: Flag, value: Any) -> Any:
+    try:
+        return flag.convert(value) if flag.convert else value
+    except ValueError as error:
+        raise InputError(f"{flag_name(name)}: {error}", name) from None
