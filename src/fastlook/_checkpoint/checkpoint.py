@@ -1,0 +1,50 @@
+"""An opened checkpoint, and the files that describe one."""
+
+import copy
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fastlook._checkpoint.generation import generation_config
+from fastlook._checkpoint.weights import WeightSource
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerFast
+
+    from fastlook._quant.scheme import Scheme
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A model in transformers' layout, whatever layout its files have."""
+
+    name: str
+    config: "PreTrainedConfig"
+    image_config: dict[str, Any]  # the image processor's settings as saved
+    processor_config: dict[str, Any]
+    tokenizer: "PreTrainedTokenizerFast"
+    chat_template: str | None
+    eos_token_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]  # keys of `Options`
+    dtype: torch.dtype | None  # as stored
+    scheme: "Scheme | None"  # how the decoder is stored
+    weights: WeightSource
+
+
+def save_metadata(checkpoint: Checkpoint, folder: Path) -> None:
+    """Writes everything but the weights, so that the folder opens by itself once they are added."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(checkpoint.config.to_json_string(), encoding="utf-8")
+    tokenizer = copy.copy(checkpoint.tokenizer)
+    tokenizer.chat_template = checkpoint.chat_template
+    tokenizer.save_pretrained(folder)
+    for file, content in {
+        "generation_config.json": generation_config(checkpoint.eos_token_ids, checkpoint.sampling_defaults),
+        "preprocessor_config.json": checkpoint.image_config,
+        "processor_config.json": checkpoint.processor_config,
+    }.items():
+        if content:
+            (folder / file).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

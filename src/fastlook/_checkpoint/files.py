@@ -1,0 +1,204 @@
+"""The files of a checkpoint, in a folder or on the Hugging Face Hub."""
+
+import glob
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fastlook._errors import LoadError
+
+# In order of preference. Only the first that a repository has is downloaded.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "model.pth",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "mm_projector.bin",
+)
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_METADATA_FILES = (
+    *VOCABULARY_FILES,
+    "added_tokens.json",
+    "adapter_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "quant_config.json",
+    "quantize_config.json",
+    "special_tokens_map.json",
+    "tokenizer_config.json",
+)
+_LISTING_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Files:
+    """A checkpoint whose small files are in `folder`. Weights that are still on the Hub are in `remote`."""
+
+    name: str
+    folder: Path
+    remote: frozenset[str] = frozenset()
+
+    def has(self, file: str) -> bool:
+        return file in self.remote or os.path.isfile(self.folder / file)  # noqa: PTH113 (never raises)
+
+    def fetch(self, files: Sequence[str]) -> None:
+        """Downloads those of `files` that are on the Hub and not yet here."""
+        wanted = [file for file in files if file in self.remote and not (self.folder / file).exists()]
+        if wanted:
+            # A snapshot's folder is named after its commit, so the weights match the config.
+            with _hub_errors(self.name):
+                _download(self.name, wanted, revision=self.folder.name)
+
+    def text(self, file: str) -> str:
+        try:
+            return (self.folder / file).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise LoadError(f"{file} of {self.name} cannot be read: {error}") from error
+
+    def json(self, file: str) -> dict[str, Any]:
+        """The object in a JSON file, or an empty one if there is no such file."""
+        if not self.has(file):
+            return {}
+        self.fetch([file])
+        try:
+            content = json.loads(self.text(file))
+        except ValueError as error:
+            raise LoadError(f"{file} of {self.name} is not valid JSON: {error}.") from error
+        if not isinstance(content, dict):
+            raise LoadError(f"{file} of {self.name} must hold a JSON object.")
+        return content
+
+    def weight_file(self) -> str | None:
+        """The file that holds the weights, or their index."""
+        known = next((file for file in WEIGHT_FILES if self.has(file)), None)
+        if known is not None:
+            return known
+        # Early GPTQ releases name their one file after its settings.
+        here = {path.name for path in self.folder.glob("*.safetensors")}
+        others = {file for file in self.remote | here if file.endswith(".safetensors") and "/" not in file}
+        return others.pop() if len(others) == 1 and "-of-" not in min(others) else None
+
+    def weight_map(self, index: str) -> dict[str, str]:
+        """The shard that holds each tensor."""
+        shards = self.json(index).get("weight_map")
+        if not isinstance(shards, dict) or not all(isinstance(shard, str) for shard in shards.values()):
+            raise LoadError(f"{index} of {self.name} has no 'weight_map' from tensor names to files.")
+        for shard in set(shards.values()):
+            if Path(shard).is_absolute() or ".." in Path(shard).parts:
+                raise LoadError(f"{index} of {self.name} names {shard!r}, which is outside its folder.")
+        return shards
+
+
+def locate(model: str | os.PathLike[str], *, needs_tokenizer: bool = True) -> Files:
+    """Finds a folder or a Hub name. A model that is whole in the cache is used without the network."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        raise LoadError(f"A model is a Hub name such as 'owner/name', or a folder, not {model!r}.")
+    name = os.fspath(model)
+    path = os.path.expanduser(name)  # noqa: PTH111 (never raises)
+    if os.path.isdir(path):  # noqa: PTH112
+        return Files(name, Path(path).absolute())
+    if os.path.exists(path):  # noqa: PTH110
+        raise LoadError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
+    if not isinstance(model, str) or not _is_hub_name(name):
+        raise LoadError(f"There is no folder {name!r}. Pass a folder, or a Hub name such as 'owner/name'.")
+    cached = _cached(name)
+    if cached is not None and _is_whole(cached, needs_tokenizer):
+        return cached
+    try:
+        return _from_hub(name)
+    except LoadError:
+        # What is here may be enough; if not, the error will name the file that is missing.
+        if cached is not None and cached.weight_file() is not None:
+            return cached
+        raise
+
+
+def _is_hub_name(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return True
+
+
+def _cached(name: str) -> Files | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    for file in ("config.json", "adapter_config.json"):
+        path = try_to_load_from_cache(name, file)
+        if isinstance(path, str):
+            return Files(name, Path(path).parent)
+    return None
+
+
+def _is_whole(files: Files, needs_tokenizer: bool) -> bool:
+    """Weights are downloaded last, but another program may have fetched them alone."""
+    weights = files.weight_file()
+    if weights is None:
+        return False
+    if weights.endswith(".json") and not all(map(files.has, set(files.weight_map(weights).values()))):
+        return False
+    config = files.json("config.json")
+    sees = "vision_config" in config or "patch_size" in config
+    if sees and not (files.has("preprocessor_config.json") or files.has("processor_config.json")):
+        return False
+    return not needs_tokenizer or any(map(files.has, VOCABULARY_FILES))
+
+
+def _from_hub(name: str) -> Files:
+    from huggingface_hub import model_info
+
+    with _hub_errors(name):
+        listed = frozenset(file.rfilename for file in model_info(name, timeout=_LISTING_SECONDS).siblings or ())
+        wanted = [file for file in _METADATA_FILES if file in listed]
+        if not wanted:
+            raise LoadError(f"{name} has no config.json. fastlook reads checkpoints in transformers' format.")
+        return Files(name, _download(name, wanted), listed)
+
+
+def _download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name, revision=revision, allow_patterns=[glob.escape(f) for f in files]))
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    try:
+        yield
+    except LoadError:
+        raise
+    except errors.GatedRepoError as error:
+        raise LoadError(f"{name} is gated. Accept its terms on its Hugging Face page, then {log_in}.") from error
+    except errors.OfflineModeIsEnabled as error:
+        raise LoadError(
+            f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set. Unset it to download the model."
+        ) from error
+    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between versions
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise LoadError(
+                f"{name!r} is neither a folder nor a model that you can read on the Hugging Face Hub. "
+                f"Check the spelling; if the model is private or gated, {log_in}."
+            ) from error
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise LoadError(
+            f"{name} could not be downloaded ({cause}). "
+            "Check the connection and the free disk space, or pass a folder that holds the model."
+        ) from error
