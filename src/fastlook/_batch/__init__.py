@@ -1,0 +1,1 @@
+"""`fastlook batch`: many images in, one resumable results file out."""

@@ -1,0 +1,179 @@
+"""Reading a JSONL or CSV list of images and prompts, however a spreadsheet or an editor saved it."""
+
+import codecs
+import csv
+import itertools
+import os
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+from fastlook._batch.json_lines import parse_json
+from fastlook._errors import FastlookWarning, InputError
+
+MANIFEST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+
+_IMAGE_NAMES = ("image", "image_path", "image_url", "file_name", "filename", "file", "path")  # best first
+_DELIMITERS = ",;\t|"
+_HEADER_SEARCH_LINES = 100
+_LONGEST_CELL = 2**24
+
+_Record = tuple[int, dict[str, Any]]  # a line number and its values by column name
+
+
+@dataclass(frozen=True)
+class Row:
+    line: int
+    image: str | None  # as written; None where the row names no image
+    source: str | None  # what to open: an absolute path, or a URL
+    prompt: str | None
+    columns: dict[str, Any]  # all the others
+
+
+def read_manifest(path: str | os.PathLike[str]) -> Iterator[Row]:
+    """Yield the rows that are not empty, one at a time. A row that cannot be understood raises InputError."""
+    path = Path(path)
+    try:
+        with path.open(encoding=_encoding_of(path), newline="") as file:
+            for line, values in _records(file):
+                yield _row(line, values, path.absolute().parent)
+    except OSError as error:
+        raise InputError(f"Cannot read the manifest {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise InputError(f"The manifest {path} is not text in a known encoding. Save it as UTF-8.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://", "data:"))
+
+
+def _encoding_of(path: Path) -> str:
+    with path.open("rb") as file:
+        start = file.read(256)
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+            raise InputError("this is a workbook, not text. Save it as CSV.")
+        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+            return "utf-32"
+        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return "utf-16"
+        if b"\0" in start:
+            return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+        file.seek(0)
+        try:
+            for _ in codecs.iterdecode(iter(lambda: file.read(2**16), b""), "utf-8"):
+                pass
+        except UnicodeDecodeError:
+            if start.startswith(codecs.BOM_UTF8):
+                raise
+            message = f"{path} is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 to be sure."
+            warnings.warn(message, FastlookWarning, stacklevel=2)
+            return "cp1252"
+    return "utf-8-sig"
+
+
+def _records(file: TextIO) -> Iterator[_Record]:
+    head = list(itertools.islice(file, _HEADER_SEARCH_LINES))
+    first = next((line.strip() for line in head if line.strip()), "")
+    if not first:
+        raise InputError("the manifest is empty.")
+    is_json = first.startswith("{") or Path(file.name).suffix.lower() in (".jsonl", ".ndjson", ".json")
+    return _json_records(itertools.chain(head, file)) if is_json else _table_records(head, file)
+
+
+def _json_records(lines: Iterable[str]) -> Iterator[_Record]:
+    remedy = 'Each line must be one object, as in {"image": "a.jpg"}.'
+    for number, line in enumerate(lines, 1):
+        if not (line := line.lstrip("\ufeff").strip()):  # joined files have a BOM in the middle
+            continue
+        try:
+            values = parse_json(line)
+        except ValueError as error:
+            raise InputError(f"line {number} is not JSON ({error}). {remedy}") from None
+        if not isinstance(values, dict):
+            raise InputError(f"line {number} is not a JSON object. {remedy}")
+        if values:
+            yield number, values
+
+
+def _table_records(head: list[str], rest: Iterable[str]) -> Iterator[_Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
+    skipped, delimiter = _find_header(head)
+    lines = itertools.chain(head[skipped:], rest)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = skipped + 1
+    try:
+        header = [cell.strip() for cell in next(reader)]
+        names = _column_names(header)
+        number = skipped + reader.line_num + 1
+        for cells in reader:
+            cells = [cell.replace("\r\n", "\n").strip() for cell in cells]
+            if any(cells[len(names) :]):
+                raise InputError(
+                    f"line {number} has more cells than the header. Put quotes around text with {delimiter!r}."
+                )
+            if any(cells) and cells != header:  # joined files repeat the header
+                padded = zip(names, header, itertools.chain(cells, itertools.repeat("")), strict=False)
+                yield number, {name: cell for name, title, cell in padded if title or cell}
+            number = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"line {number} is not valid CSV ({error}). Check its quotes.") from None
+
+
+def _find_header(head: list[str]) -> tuple[int, str]:
+    """The number of lines above the header, and the delimiter that shows the most columns in it."""
+    for index, line in enumerate(head):
+        widths = {}
+        for delimiter in _DELIMITERS:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if any(_plain(cell) in (*_IMAGE_NAMES, "prompt") for cell in cells):
+                widths[delimiter] = len(cells)
+        if widths:
+            return index, max(widths, key=widths.__getitem__)
+    raise InputError("found no header row. Add one that names the columns, as in: image,prompt")
+
+
+def _column_names(header: list[str]) -> list[str]:
+    names: list[str] = []
+    for place, title in enumerate(header, 1):
+        name = title or f"column_{place}"
+        if _plain(name) in ("image", "prompt") and _plain(name) in map(_plain, names):
+            raise InputError(f"two columns are named {name!r}. Rename one.")
+        while name in names:
+            name += f"_{place}"
+        names.append(name)
+    return names
+
+
+def _plain(name: str) -> str:
+    return "_".join(name.replace("-", " ").split()).casefold()
+
+
+def _row(line: int, values: dict[str, Any], folder: Path) -> Row:
+    image = _take_text(values, _IMAGE_NAMES, line)
+    prompt = _take_text(values, ("prompt",), line)
+    return Row(line, image, _locate(image, folder) if image else None, prompt, values)
+
+
+def _take_text(values: dict[str, Any], wanted: tuple[str, ...], line: int) -> str | None:
+    names = {_plain(name): name for name in reversed(values)}
+    name = next((names[each] for each in wanted if each in names), None)
+    value = None if name is None else values.pop(name)
+    if value is not None and not isinstance(value, str):
+        raise InputError(f"line {line}: {name!r} must be one string, not {type(value).__name__}.")
+    return (value or "").strip() or None
+
+
+def _locate(image: str, folder: Path) -> str:
+    """Paths start at the manifest's folder. One that is not there is tried as other systems write it."""
+    if is_url(image):
+        return image
+    written = os.path.expanduser(image)  # noqa: PTH111  (pathlib raises on a name such as ~draft.jpg)
+    slashed = written.replace("\\", "/")
+    spellings = [written, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
+    places = (base / spelling for base in (folder, Path.cwd()) for spelling in spellings)
+    return str(next(filter(os.path.lexists, places), folder / written))
