@@ -1,0 +1,177 @@
+"""A request's text and images to a Prompt."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fastlook._errors import InputError, LimitError
+from fastlook._limits import Limits
+from fastlook._media.cache import PictureReader
+from fastlook._media.picture import ImagePlan, Picture
+from fastlook._models.family import Vision
+from fastlook._prompt.encoding import TextEncoder
+from fastlook._prompt.fitting import fit_images, tightest
+from fastlook._prompt.messages import ImagePart, checked_text, image_parts, plain_json, read_messages
+from fastlook._prompt.prompt import PlacedImage, Prompt
+from fastlook._prompt.template import ChatTemplate
+
+if TYPE_CHECKING:
+    from fastlook._checkpoint.checkpoint import Checkpoint
+
+_LONGEST_TOKEN = 256  # characters; lets a huge text be refused without tokenizing it
+_MAX_DECODING_THREADS = 8
+
+
+class PromptBuilder:
+    """Thread-safe."""
+
+    def __init__(self, checkpoint: "Checkpoint", vision: Vision | None, limits: Limits, context: int) -> None:
+        self._name = checkpoint.name
+        self._vision = vision
+        self._limits = limits
+        self._context = context
+        self.pictures = PictureReader(limits)
+        reserved = checkpoint.eos_token_ids | ({vision.image_token_id} if vision else set())
+        self._encoder = TextEncoder(checkpoint.tokenizer, reserved)
+        self._template = ChatTemplate(
+            checkpoint.tokenizer,
+            checkpoint.chat_template,
+            vision.placeholder if vision else "",
+            self._encoder,
+        )
+        # As in transformers: a text model's template writes its own BOS, and a processor adds one.
+        self._template_needs_start = vision is not None or checkpoint.chat_template is None
+
+    @property
+    def supports_tools(self) -> bool:
+        return self._template.supports_tools
+
+    def build(
+        self,
+        prompt: object,
+        images: object = None,
+        *,
+        raw: bool = False,
+        max_image_tokens: int | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+    ) -> Prompt:
+        """Raises `InputError` for anything that the model cannot be asked."""
+        sources = _as_list(images)
+        if raw:
+            if tools:
+                raise InputError("tools need the chat template, so they cannot go with raw=True.", "tools")
+            text, parts = checked_text(prompt, "With raw=True, the prompt"), list(map(ImagePart, sources))
+            self._check_image_count(len(parts))
+        else:
+            messages = read_messages(prompt, sources)
+            parts = image_parts(messages)
+            self._check_image_count(len(parts))
+            text = self._template.render(messages, self._checked_tools(tools))
+        if len(text) > self._context * _LONGEST_TOKEN:
+            raise self._too_long(f"{len(text):,} characters", with_images=False)
+        ids = self._encoder.encode(text, add_start=raw or self._template_needs_start)
+        if not ids:
+            raise InputError(
+                "The prompt is empty, and this model has no start token. Give some text.", "prompt"
+            )
+
+        placed: list[PlacedImage] = []
+        if self._vision is not None:
+            ids, placed = self._expand(self._vision, ids, parts, max_image_tokens)
+        if len(ids) > self._context:
+            raise self._too_long(f"{len(ids):,} tokens", with_images=bool(placed))
+        if self._vision is None:
+            return Prompt(ids, (), np.broadcast_to(np.arange(len(ids), dtype=np.int32), (3, len(ids))))
+        starts = [(int(image.rows[0]), image.plan) for image in placed]
+        return Prompt(ids, tuple(placed), self._vision.positions(len(ids), starts))
+
+    def _expand(
+        self, vision: Vision, ids: list[int], parts: list[ImagePart], max_image_tokens: int | None
+    ) -> tuple[list[int], list[PlacedImage]]:
+        slots = [at for at, token in enumerate(ids) if token == vision.image_token_id]
+        if len(slots) != len(parts):
+            raise InputError(
+                f"The prompt has {len(slots)} image placeholder(s) for {len(parts)} image(s). "
+                f"Write {vision.placeholder} once for each image.",
+                "images",
+            )
+        if not parts:
+            return ids, []
+        pictures = self._read_all([part.source for part in parts])
+        caps = [tightest(part.max_tokens, max_image_tokens) for part in parts]
+        plans = fit_images(vision, [p.size for p in pictures], caps, len(ids) - len(slots), self._context)
+
+        expanded, placed = ids[: slots[0]], []
+        for slot, end, picture, plan in zip(slots, [*slots[1:], len(ids)], pictures, plans, strict=True):
+            tokens = vision.expand(plan)
+            is_feature = np.fromiter(tokens, np.int64, len(tokens)) == vision.image_token_id
+            placed.append(
+                PlacedImage(picture, plan, len(expanded) + np.flatnonzero(is_feature), _key(picture, plan))
+            )
+            expanded += tokens
+            expanded += ids[slot + 1 : end]
+        return expanded, placed
+
+    def _read_all(self, sources: list[Any]) -> list[Picture]:
+        def read(source: Any) -> Picture:
+            return self.pictures.read(source() if callable(source) else source)
+
+        # The same open file or lazy PIL image, given twice, must not be read by two threads.
+        distinct = {id(source): source for source in sources}
+        if len(distinct) == 1:
+            return [read(sources[0])] * len(sources)
+        with ThreadPoolExecutor(min(len(distinct), os.cpu_count() or 1, _MAX_DECODING_THREADS)) as pool:
+            pictures = dict(zip(distinct, pool.map(read, distinct.values()), strict=True))
+        return [pictures[id(source)] for source in sources]
+
+    def _check_image_count(self, images: int) -> None:
+        if images and self._vision is None:
+            raise InputError(
+                f"{self._name} reads only text. Load a vision-language model for images.", "images"
+            )
+        if images > self._limits.max_images:
+            raise LimitError(
+                f"The request has {images} images, and Limits.max_images allows {self._limits.max_images}.",
+                "images",
+            )
+
+    def _checked_tools(self, tools: object) -> list[Any] | None:
+        if tools is None:
+            return None
+        plain = plain_json(tools, "tools", "tools")
+        if not isinstance(plain, list) or not all(isinstance(tool, dict) for tool in plain):
+            raise InputError("tools must be a list of function definitions, each a dict.", "tools")
+        if plain and not self.supports_tools:
+            raise InputError(
+                f"The chat template of {self._name} has no place for tools. "
+                "Leave them out, or load a model that was trained to call tools.",
+                "tools",
+            )
+        return plain
+
+    def _too_long(self, size: str, *, with_images: bool) -> InputError:
+        return InputError(
+            f"The prompt has {size}{' with its images at their smallest' if with_images else ''}, "
+            f"and the context holds {self._context:,} tokens. "
+            f"Shorten it{', send fewer images' if with_images else ''}, "
+            "or load the model with a larger context.",
+            "prompt",
+        )
+
+
+def _as_list(images: object) -> list[Any]:
+    if images is None:
+        return []
+    is_many = isinstance(images, list | tuple | Iterator) and not hasattr(images, "read")  # files iterate too
+    sources = list(images) if is_many else [images]  # type: ignore[call-overload]
+    if any(source is None for source in sources):
+        raise InputError("images holds None. Give a path, URL, bytes or PIL image for each.", "images")
+    return sources
+
+
+def _key(picture: Picture, plan: ImagePlan) -> bytes:
+    return hashlib.sha256(picture.digest + repr((picture.size, plan)).encode()).digest()

@@ -1,0 +1,97 @@
+"""Text to token ids, with the control tokens in users' text kept as text.
+
+A control token in a user's text gets a break after its first character, so that the tokenizer does
+not match it. The tokenizer's normalizer, which runs after that matching, takes the break out again.
+The prompt is therefore tokenized in one piece, exactly as transformers does it.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+from itertools import groupby
+from typing import Any
+
+from tokenizers import AddedToken, Tokenizer, normalizers
+
+_BREAK = "\ufdd0\ufdef\ufdd0"  # noncharacters, which Unicode sets aside for a program's own use
+_MARKUP = re.compile(r"[<>\[\]|]")
+
+
+class TextEncoder:
+    """Thread-safe. `reserved_ids` are tokens that no message may hold, even if not marked special."""
+
+    def __init__(self, tokenizer: Any, reserved_ids: Collection[int]) -> None:
+        backend: Tokenizer = tokenizer.backend_tokenizer
+        added = backend.get_added_tokens_decoder()
+        special = {token.content for i, token in added.items() if token.special or i in reserved_ids}
+        # Added words and runs of spaces are ordinary vocabulary; markup such as <tool_call> is not.
+        control = special | {token.content for token in added.values() if _MARKUP.search(token.content)}
+        self._special, self._control = _Breaker(special), _Breaker(control)
+        self._exact = _View(backend, breakable=())
+        self._breakable = _View(backend, breakable=control)
+
+        bare = self._exact.encode("a")
+        framed = backend.post_process(self._exact.tokenizer.encode("a")).ids
+        self._start_ids = framed[: framed.index(bare[0])] if bare else []
+        self._bos_id = tokenizer.bos_token_id
+
+    def protect(self, text: str, *, from_model: bool = False) -> str:
+        """`text` in a form that stays text. A model's earlier answer keeps the markup that it can write."""
+        return (self._special if from_model else self._control).apply(text)
+
+    def encode(self, text: str, *, add_start: bool) -> list[int]:
+        """`add_start` puts the tokenizer's BOS first, unless the text already begins with it."""
+        ids = (self._breakable if _BREAK in text else self._exact).encode(text)
+        return self._start_ids + ids if add_start and ids[:1] != [self._bos_id] else ids
+
+
+class _Breaker:
+    def __init__(self, tokens: Iterable[str]) -> None:
+        tokens = sorted(token for token in tokens if len(token) > 1)
+        starts = [
+            f"{re.escape(first)}(?={'|'.join(re.escape(token[1:]) for token in group)})"
+            for first, group in groupby(tokens, key=lambda token: token[0])
+        ]
+        self._starts = re.compile("|".join(starts) or "(?!)")
+        self._prefixes = {token[:end] for token in tokens for end in range(1, len(token))}
+        self._longest = max(map(len, tokens), default=0)
+
+    def apply(self, text: str) -> str:
+        text = self._starts.sub(rf"\g<0>{_BREAK}", text)
+        # The next part could finish a token that this one begins, and templates may trim the space between.
+        end = len(text.rstrip())
+        for start in range(end - 1, max(end - self._longest, -1), -1):
+            if text[start:end] in self._prefixes:
+                return f"{text[: start + 1]}{_BREAK}{text[start + 1 :]}"
+        return text
+
+
+class _View:
+    """A tokenizer that shares the backend's vocabulary, but not its padding or truncation."""
+
+    def __init__(self, backend: Tokenizer, breakable: Collection[str]) -> None:
+        self.tokenizer = Tokenizer(backend.model)
+        steps = [normalizers.Replace(_BREAK, "")] if breakable else []
+        steps += [backend.normalizer] if backend.normalizer is not None else []
+        if steps:
+            self.tokenizer.normalizer = normalizers.Sequence(steps)
+        if backend.pre_tokenizer is not None:
+            self.tokenizer.pre_tokenizer = backend.pre_tokenizer
+        added = sorted(backend.get_added_tokens_decoder().items())
+        self.tokenizer.add_tokens(
+            [
+                AddedToken(
+                    token.content,
+                    single_word=token.single_word,
+                    lstrip=token.lstrip,
+                    rstrip=token.rstrip,
+                    normalized=token.normalized and token.content not in breakable,
+                )
+                for _, token in added
+            ]
+        )
+        own_ids = {self.tokenizer.token_to_id(token.content): true_id for true_id, token in added}
+        self._true_ids = {own: true_id for own, true_id in own_ids.items() if own != true_id}
+
+    def encode(self, text: str) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=False).ids
+        return [self._true_ids.get(i, i) for i in ids] if self._true_ids else ids

@@ -1,0 +1,169 @@
+"""Answers held to a JSON schema, a regex or a list of choices, through llguidance."""
+
+import json
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fastlook._errors import GenerationError, InputError, LimitError
+from fastlook._limits import Limits
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+    from fastlook._checkpoint.checkpoint import Checkpoint
+
+_CACHED_GRAMMARS = 64
+# At most one space after a comma or a colon, and none elsewhere: a model cannot pad until its limit.
+_JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Pydantic writes tagged unions as oneOf, which llguidance takes only as anyOf.
+_JSON_DEFAULTS: Any = {"coerce_one_of": True}
+
+
+class Grammar:
+    """One answer's progress through a grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    @property
+    def complete(self) -> bool:
+        """Whether nothing but the end may follow."""
+        return self._matcher.is_stopped()
+
+    def fill_mask(self, row: NDArray[np.int32]) -> None:
+        """Sets bit `t % 32` of `row[t // 32]` for each token `t` that may come next. `row` is contiguous."""
+        self._matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
+        self._check()
+
+    def accept(self, token_id: int) -> None:
+        if not self._matcher.is_stopped():
+            self._matcher.consume_token(token_id)
+            self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise GenerationError(f"The answer could not be held to its format: {_reason(self._matcher)}")
+
+
+class Grammars:
+    """Compiles and caches one model's grammars. Thread-safe."""
+
+    def __init__(self, checkpoint: "Checkpoint", vocab_size: int, limits: Limits) -> None:
+        self._backend = checkpoint.tokenizer.backend_tokenizer
+        self._eos_token_ids = sorted(i for i in checkpoint.eos_token_ids if i < vocab_size)
+        self._vocab_size = vocab_size
+        self._limits = limits
+        self._lock = threading.Lock()
+        self._tokenizer: LLTokenizer | None = None
+        self._matchers: OrderedDict[tuple[str, str], LLMatcher] = OrderedDict()
+
+    def compile(
+        self, json_schema: object = None, regex: object = None, choices: object = None
+    ) -> Grammar | None:
+        """A fresh grammar for one answer, or None if no format is asked for."""
+        formats = {"json_schema": json_schema, "regex": regex, "choices": choices}
+        given = [param for param, value in formats.items() if value is not None]
+        if not given:
+            return None
+        if len(given) > 1:
+            raise InputError(f"Give only one of {' and '.join(given)}.", given[1])
+        param = given[0]
+        source = _SOURCES[param](formats[param])
+        self._check_size(source, param)
+
+        key = param, source
+        with self._lock:
+            if key in self._matchers:
+                self._matchers.move_to_end(key)
+                return Grammar(self._matchers[key].deep_copy())
+        matcher = self._new_matcher(param, source)
+        with self._lock:
+            self._matchers[key] = matcher
+            if len(self._matchers) > _CACHED_GRAMMARS:
+                self._matchers.popitem(last=False)
+            return Grammar(matcher.deep_copy())
+
+    def _check_size(self, source: str, param: str) -> None:
+        try:
+            size = len(source.encode())
+        except UnicodeEncodeError:
+            raise InputError(
+                f"{param} is not valid Unicode: it has half of a surrogate pair.", param
+            ) from None
+        if size > self._limits.max_schema_bytes:
+            allowed = self._limits.max_schema_bytes
+            raise LimitError(
+                f"{param} takes {size:,} bytes, and Limits.max_schema_bytes allows {allowed:,}.", param
+            )
+
+    def _new_matcher(self, param: str, source: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        try:
+            if param == "json_schema":
+                grammar = LLMatcher.grammar_from_json_schema(source, _JSON_DEFAULTS, _JSON_LAYOUT)
+            elif param == "regex":
+                grammar = LLMatcher.grammar_from_regex(source)
+            else:
+                grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
+        except ValueError as error:
+            raise InputError(f"{param} cannot be used: {error}", param) from None
+        matcher = LLMatcher(self._shared_tokenizer(), grammar, log_level=0)
+        trial = matcher.deep_copy()
+        trial.compute_bitmask()  # a grammar that nothing satisfies fails only here
+        if trial.is_error():
+            raise InputError(f"{param} cannot be used: {_reason(trial)}", param)
+        return matcher
+
+    def _shared_tokenizer(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer
+
+        with self._lock:
+            if self._tokenizer is None:
+                description = json.loads(self._backend.to_str()) | {"padding": None, "truncation": None}
+                self._tokenizer = LLTokenizer(
+                    json.dumps(description), n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None
+                )
+            return self._tokenizer
+
+
+def _schema_source(schema: Any) -> str:
+    try:
+        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if isinstance(schema, Mapping):
+            # x-guidance would let a schema switch free whitespace back on.
+            plain = {key: value for key, value in schema.items() if key != "x-guidance"}
+            return json.dumps(plain, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"json_schema cannot be written as JSON: {error}", "json_schema") from None
+    raise InputError(
+        f"json_schema must be a dict or a Pydantic class, not {type(schema).__name__}.", "json_schema"
+    )
+
+
+def _regex_source(regex: object) -> str:
+    if not isinstance(regex, str):
+        raise InputError(f"regex must be a string, not {type(regex).__name__}.", "regex")
+    return regex
+
+
+def _choices_source(choices: object) -> str:
+    is_list = isinstance(choices, Sequence) and not isinstance(choices, str)
+    texts = list(choices) if is_list else []  # type: ignore[call-overload]
+    if not texts or not all(isinstance(text, str) and text for text in texts):
+        raise InputError("choices must be a list of one or more strings, none of them empty.", "choices")
+    return " | ".join(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") for text in texts)
+
+
+_SOURCES = {"json_schema": _schema_source, "regex": _regex_source, "choices": _choices_source}
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    """llguidance's message on one line, less its dump of the parser's state."""
+    return " ".join(matcher.get_error().split("<state>")[0].split())[:400]
