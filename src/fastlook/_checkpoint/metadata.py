@@ -41,7 +41,9 @@ def read_tokenizer(files: Files, config: "PreTrainedConfig") -> "PreTrainedToken
 
     # Given no vocabulary, transformers builds an empty tokenizer and says nothing.
     if not any(map(files.has, VOCABULARY_FILES)):
-        raise LoadError(f"{files.name} has no tokenizer.json or tokenizer.model. Copy its base model's there.")
+        raise LoadError(
+            f"{files.name} has no tokenizer.json or tokenizer.model. Copy its base model's there."
+        )
     try:
         tokenizer = AutoTokenizer.from_pretrained(
             files.folder, config=config, trust_remote_code=False, local_files_only=True
@@ -62,9 +64,9 @@ def read_processor(files: Files) -> tuple[dict[str, Any], dict[str, Any]]:
 def read_template(files: Files, tokenizer: "PreTrainedTokenizerFast") -> str | None:
     """The processor's template comes first: a vision model's tokenizer often keeps a text-only one."""
     template = (
-        files.json("chat_template.json").get("chat_template")
+        files.json("processor_config.json").get("chat_template")
+        or files.json("chat_template.json").get("chat_template")
         or (files.has("chat_template.jinja") and files.text("chat_template.jinja"))
-        or files.json("processor_config.json").get("chat_template")
         or tokenizer.chat_template
     )
     if isinstance(template, list):

@@ -1,0 +1,72 @@
+"""Pictures for the engine, with recent files kept decoded."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+
+import numpy as np
+
+from fastlook._limits import Limits
+from fastlook._media.encoded import Encoded
+from fastlook._media.picture import Picture
+from fastlook._media.reading import ImageSource, decode, gather, warn_of_other_pages
+
+_ENTRY_BYTES = 1024  # bookkeeping, which bounds the number of tiny images
+
+
+class PictureReader:
+    """Thread-safe. A chat sends its images again with every turn, so files are remembered by content."""
+
+    def __init__(self, limits: Limits, capacity_bytes: int = 128 * 2**20) -> None:
+        self._limits = limits
+        self._capacity = capacity_bytes
+        self._lock = threading.Lock()
+        self._recent: OrderedDict[bytes, tuple[Picture, int]] = OrderedDict()  # with the file's page count
+        self._bytes = 0
+
+    def read(self, source: ImageSource) -> Picture:
+        gathered = gather(source, self._limits)
+        if isinstance(gathered, Encoded):
+            return self._read_encoded(gathered)
+        decoded = decode(gathered, None, self._limits)
+        warn_of_other_pages(decoded.label, decoded.pages)
+        pixels = np.asarray(decoded.image)
+        return Picture(pixels, _digest(b"pixels %d %d " % decoded.image.size, pixels.data))
+
+    def clear(self) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._bytes = 0
+
+    def _read_encoded(self, encoded: Encoded) -> Picture:
+        digest = _digest(b"file ", encoded.data)
+        with self._lock:
+            entry = self._recent.get(digest)
+            if entry is not None:
+                self._recent.move_to_end(digest)
+        if entry is None:
+            decoded = decode(encoded, None, self._limits)
+            entry = Picture(np.asarray(decoded.image), digest), decoded.pages
+            self._remember(*entry)
+        warn_of_other_pages(encoded.label, entry[1])
+        return entry[0]
+
+    def _remember(self, picture: Picture, pages: int) -> None:
+        with self._lock:
+            if picture.digest in self._recent or _cost(picture) > self._capacity:
+                return
+            self._recent[picture.digest] = picture, pages
+            self._bytes += _cost(picture)
+            while self._bytes > self._capacity:
+                self._bytes -= _cost(self._recent.popitem(last=False)[1][0])
+
+
+def _cost(picture: Picture) -> int:
+    return picture.pixels.nbytes + _ENTRY_BYTES
+
+
+def _digest(kind: bytes, content: bytes | memoryview) -> bytes:
+    """`kind` keeps a file's bytes from passing for another image's pixels."""
+    digest = hashlib.sha256(kind)
+    digest.update(content)
+    return digest.digest()
