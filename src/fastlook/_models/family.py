@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -50,16 +51,26 @@ class Vision(ABC):
         """Reads the tower and projector from the checkpoint's root."""
 
     @abstractmethod
+    def weight_bytes(self, itemsize: int) -> int:
+        """The device memory that `load` keeps."""
+
+    @abstractmethod
     def working_bytes(self, max_tokens: int, itemsize: int) -> int:
         """The most temporary device memory that encoding one image of up to `max_tokens` needs."""
 
 
-class Family(ABC):
-    """One checkpoint's architecture."""
+@dataclass(frozen=True, eq=False)
+class Family:
+    """One checkpoint's architecture. Prefixes list the published checkpoints' spelling first."""
 
     decoder: DecoderConfig
     vision: Vision | None
+    body_prefixes: tuple[str, ...]
+    head_prefixes: tuple[str, ...] = ("",)
 
-    @abstractmethod
     def decoder_weights(self, weights: Weights) -> tuple[Weights, Weights]:
         """The scope that holds `embed_tokens`, `layers` and `norm`, and the one that holds `lm_head`."""
+        return (
+            weights.find(*self.body_prefixes, holding="embed_tokens.weight"),
+            weights.find(*self.head_prefixes, holding="lm_head.weight"),
+        )

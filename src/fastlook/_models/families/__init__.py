@@ -1,0 +1,1 @@
+"""A small file per family: its config, tensor names, image plan and projector."""

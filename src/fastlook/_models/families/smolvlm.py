@@ -1,0 +1,131 @@
+"""SmolVLM and Idefics3: labelled tiles, then an overview; squares of patches are folded into one token."""
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._checkpoint.weights import Weights
+from fastlook._media.picture import ImagePlan
+from fastlook._models.family import Family, ImageEncoder, Vision
+from fastlook._models.text_models import read_decoder
+from fastlook._models.vision.layers import load_linear, load_norm
+from fastlook._models.vision.pixels import CANVAS_BYTES, SIGLIP_STATISTICS, cut_tiles, read_pixel_settings
+from fastlook._models.vision.tile_tower import TileTower, read_tile_tower
+from fastlook._ops.reference import Ops
+
+_BORDER = "<fake_token_around_image>"
+_LONGEST_SIDE = 4096  # the reference processor's own limit
+
+
+@dataclass(frozen=True)
+class SplitPlan(ImagePlan):
+    resized: tuple[int, int]  # width and height after the first resize; a second one fills the grid
+    columns: int = 0  # with no grid, the overview alone
+    rows: int = 0
+
+
+class SmolVision(Vision):
+    placeholder = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, saved = checkpoint.config, checkpoint.image_config
+        self.image_token_id = config.image_token_id
+        self.tower = read_tile_tower(config.vision_config, clip=False)
+        self.pixels = read_pixel_settings(saved, SIGLIP_STATISTICS, "lanczos")
+        self._fold: int = config.scale_factor
+        self._tile_tokens = (self.tower.across // self._fold) ** 2
+        self._hidden_size: int = config.text_config.hidden_size
+        self._longest: int = min(
+            saved.get("size", {}).get("longest_edge", 4 * self.tower.tile), _LONGEST_SIDE
+        )
+        self._enlarges: bool = saved.get("do_resize", True)
+        self._splits: bool = saved.get("do_image_splitting", True)
+        self._tokenizer = checkpoint.tokenizer
+        self._layout_ids = lru_cache(maxsize=None)(self._tokenize_layout)
+
+    def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> SplitPlan:
+        tile = self.tower.tile
+        keeps_size = not self._enlarges and max(width, height) <= self._longest
+        native = (width, height) if keeps_size else _with_longest_side(width, height, self._longest)
+        size = native
+        while self._splits and max(size) > tile:
+            columns, rows = _grid(*size, tile)
+            tokens = (columns * rows + 1) * self._tile_tokens
+            if max_tokens is None or tokens <= max_tokens:
+                return SplitPlan(tokens, size, columns, rows)
+            size = _with_longest_side(width, height, (max(size) - 1) // tile * tile)
+        return SplitPlan(self._tile_tokens, native)
+
+    def expand(self, plan: ImagePlan) -> list[int]:
+        assert isinstance(plan, SplitPlan)
+        return list(self._layout_ids(plan.columns, plan.rows))
+
+    def _tokenize_layout(self, columns: int, rows: int) -> list[int]:
+        """Tokenized whole: labels are plain text in older vocabularies, and two newlines may be one token."""
+        image = self.placeholder
+        lines = [
+            "".join(f"{_BORDER}<row_{row + 1}_col_{column + 1}>{image}" for column in range(columns)) + "\n"
+            for row in range(rows)
+        ]
+        text = "\n".join(filter(None, ["".join(lines), f"{_BORDER}<global-img>{image}{_BORDER}"]))
+        ids = self._tokenizer.encode(text, add_special_tokens=False)
+        return [i for i in ids for _ in range(self._tile_tokens if i == self.image_token_id else 1)]
+
+    def tiles(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
+        """uint8 [tiles, side, side, 3]."""
+        assert isinstance(plan, SplitPlan)
+        tile, kind = self.tower.tile, self.pixels.filter
+        resized = ops.resize(pixels, *plan.resized, kind)
+        if not plan.rows:
+            return ops.resize(resized, tile, tile, kind)[None]
+        if plan.resized != (filled := (plan.columns * tile, plan.rows * tile)):
+            resized = ops.resize(resized, *filled, kind)
+        return torch.cat((cut_tiles(resized, tile), ops.resize(resized, tile, tile, kind)[None]))
+
+    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
+        scope, transformer, fold = weights.under("model.vision_model"), self.tower.transformer, self._fold
+        tower = TileTower(self.tower, self.pixels, scope, ops)
+        norm = load_norm(scope, ops, "post_layernorm", transformer.width, transformer.eps)
+        folded, across = transformer.width * fold**2, self.tower.across // fold
+        name = "model.connector.modality_projection.proj"
+        linear = load_linear(weights, ops, [name], (self._hidden_size, folded), biased=False)
+
+        def project(states: Tensor) -> Tensor:
+            squares = norm(states.flatten(0, 1)).view(-1, fold, across, fold * transformer.width)
+            return ops.project(squares.transpose(1, 2).reshape(-1, folded), linear)
+
+        return lambda pixels, plan: tower(self.tiles(ops, pixels, plan), project)[None]
+
+    def weight_bytes(self, itemsize: int) -> int:
+        connector = self.tower.transformer.width * (2 + self._fold**2 * self._hidden_size)
+        return (self.tower.parameters + connector) * itemsize
+
+    def working_bytes(self, max_tokens: int, itemsize: int) -> int:
+        tiles = min(
+            math.ceil(self._longest / self.tower.tile) ** 2 + 1, max(max_tokens // self._tile_tokens, 1)
+        )
+        features = tiles * self._tile_tokens * self._hidden_size * itemsize
+        return CANVAS_BYTES + self.tower.working_bytes(tiles, itemsize) + 2 * features
+
+
+def _with_longest_side(width: int, height: int, longest: int) -> tuple[int, int]:
+    """Here and in `_grid`, the order of the divisions decides the rounding, so it is the reference's."""
+    aspect = width / height
+    short = int(longest / aspect) if width >= height else int(longest * aspect)
+    short = max(short + short % 2, 1)
+    return (longest, short) if width >= height else (short, longest)
+
+
+def _grid(width: int, height: int, tile: int) -> tuple[int, int]:
+    aspect, long = width / height, math.ceil(max(width, height) / tile)
+    short = int(long * tile / aspect) if width >= height else int(long * tile * aspect)
+    short = max(math.ceil(short / tile), 1)
+    return (long, short) if width >= height else (short, long)
+
+
+def family(checkpoint: Checkpoint) -> Family:
+    return Family(read_decoder(checkpoint), SmolVision(checkpoint), body_prefixes=("model.text_model",))

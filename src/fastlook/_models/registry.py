@@ -1,0 +1,27 @@
+"""Finds the family that runs a checkpoint."""
+
+from collections.abc import Callable
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._errors import LoadError
+from fastlook._models.families import llava, llava_next, smolvlm, text
+from fastlook._models.family import Family
+from fastlook._models.text_models import TEXT_MODELS
+
+FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
+    "llava": llava.family,
+    "llava_next": llava_next.family,
+    "idefics3": smolvlm.family,
+    "smolvlm": smolvlm.family,
+    **dict.fromkeys(TEXT_MODELS, text.family),
+}
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    model_type = checkpoint.config.model_type
+    if model_type not in FAMILIES:
+        raise LoadError(
+            f"{checkpoint.name} has model_type {model_type!r}, which is not supported. "
+            f"fastlook runs: {', '.join(FAMILIES)}."
+        )
+    return FAMILIES[model_type](checkpoint)

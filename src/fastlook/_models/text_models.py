@@ -1,0 +1,89 @@
+"""The language models that the one decoder runs, read from transformers' configs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._errors import LoadError
+from fastlook._models.decoder_config import DecoderConfig
+from fastlook._models.rotary import read_rotary
+
+
+def _llama(base: DecoderConfig, text: Any) -> DecoderConfig:
+    return replace(
+        base, qkv_bias=text.attention_bias, output_bias=text.attention_bias, mlp_bias=text.mlp_bias
+    )
+
+
+def _mistral(base: DecoderConfig, text: Any) -> DecoderConfig:
+    return replace(base, windows=(text.sliding_window,) * base.layers)
+
+
+def _qwen2(base: DecoderConfig, text: Any) -> DecoderConfig:
+    return replace(base, windows=_windows_by_layer(text), qkv_bias=True)
+
+
+def _qwen3(base: DecoderConfig, text: Any) -> DecoderConfig:
+    bias = text.attention_bias
+    return replace(base, windows=_windows_by_layer(text), qkv_bias=bias, output_bias=bias, qk_norm=True)
+
+
+def _windows_by_layer(text: Any) -> tuple[int | None, ...]:
+    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    return tuple(text.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+
+
+TEXT_MODELS: dict[str, Callable[[DecoderConfig, Any], DecoderConfig]] = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+}
+
+
+def read_decoder(checkpoint: Checkpoint, kind: str | None = None) -> DecoderConfig:
+    """`kind` names the text model, for a family whose text config goes by a name of its own."""
+    text = getattr(checkpoint.config, "text_config", checkpoint.config)
+    kind = kind or text.model_type
+    if kind not in TEXT_MODELS:
+        raise LoadError(
+            f"{checkpoint.name} is built on a {kind!r} language model, which is not supported. "
+            f"fastlook runs: {', '.join(TEXT_MODELS)}."
+        )
+    if text.hidden_act not in ("silu", "swish"):
+        raise LoadError(
+            f"{checkpoint.name} sets hidden_act={text.hidden_act!r}; fastlook's decoder runs 'silu'."
+        )
+    head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    base = DecoderConfig(
+        vocab_size=text.vocab_size,
+        hidden_size=text.hidden_size,
+        intermediate_size=text.intermediate_size,
+        heads=text.num_attention_heads,
+        kv_heads=text.num_key_value_heads,
+        head_dim=head_dim,
+        windows=(None,) * text.num_hidden_layers,
+        rotary=read_rotary(text.rope_parameters, head_dim, text.max_position_embeddings),
+        norm_eps=text.rms_norm_eps,
+        max_positions=_max_positions(text),
+        tied_head=_is_tied(checkpoint, text),
+    )
+    return TEXT_MODELS[kind](base, text)
+
+
+def _max_positions(text: Any) -> int:
+    """Qwen's instructions for long contexts add YaRN and leave `max_position_embeddings` as it was."""
+    rotary = text.rope_parameters
+    if rotary.get("rope_type") == "yarn" and rotary.get("factor"):
+        stretched = int(rotary["factor"] * rotary["original_max_position_embeddings"])
+        return max(text.max_position_embeddings, stretched)
+    return text.max_position_embeddings
+
+
+def _is_tied(checkpoint: Checkpoint, text: Any) -> bool:
+    """Older checkpoints say so in the text config alone; they are believed if they store no head."""
+    if getattr(checkpoint.config, "tie_word_embeddings", False):
+        return True
+    heads = ("lm_head.weight", "language_model.lm_head.weight")
+    return getattr(text, "tie_word_embeddings", False) and not any(map(checkpoint.weights.has, heads))

@@ -1,0 +1,1 @@
+"""What the families share to see: pixel handling, the transformer and the towers built on it."""

@@ -1,0 +1,122 @@
+"""CLIP and SigLIP: towers that see square tiles of one size."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights
+from fastlook._errors import LoadError
+from fastlook._models.vision.layers import aligned, load_norm, read_activation
+from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings
+from fastlook._models.vision.transformer import BlockNames, TransformerConfig, attend_tiles, load_blocks
+from fastlook._ops.reference import Ops
+
+GROUP_ROWS = 8192  # enough to fill a GPU; more tiles than this holds are encoded in turns
+
+_NAMES = BlockNames(
+    blocks="encoder.layers",
+    norms=("layer_norm1", "layer_norm2"),
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    output="self_attn.out_proj",
+    up=("mlp.fc1",),
+    down="mlp.fc2",
+)
+
+
+@dataclass(frozen=True)
+class TileTowerConfig:
+    transformer: TransformerConfig
+    tile: int  # pixels a side
+    patch: int
+    clip: bool  # CLIP has a class token and a norm after the embedding; SigLIP has a patch bias
+    taps: tuple[int, ...]  # the features are the states after this many blocks, side by side
+
+    @property
+    def across(self) -> int:
+        return self.tile // self.patch
+
+    @property
+    def tile_rows(self) -> int:
+        return self.across**2 + self.clip
+
+    @property
+    def feature_width(self) -> int:
+        return len(self.taps) * self.transformer.width
+
+    @property
+    def group_tiles(self) -> int:
+        return max(GROUP_ROWS // self.tile_rows, 1)
+
+    @property
+    def parameters(self) -> int:
+        embedding = aligned(3 * self.patch**2) + self.tile_rows + 2 * self.clip
+        return self.transformer.parameters + embedding * self.transformer.width
+
+    def working_bytes(self, tiles: int, itemsize: int) -> int:
+        rows = min(tiles, self.group_tiles) * self.tile_rows
+        return self.transformer.working_bytes(rows, itemsize) + rows * 2 * self.feature_width * itemsize
+
+
+def read_tile_tower(vision: Any, clip: bool, layers: int | Sequence[int] = -1) -> TileTowerConfig:
+    """`layers` index transformers' `hidden_states`, whose first entry is the embedding."""
+    states = vision.num_hidden_layers + 1
+    wanted = [layers] if isinstance(layers, int) else layers
+    if not wanted or not all(-states <= layer < states for layer in wanted):
+        raise LoadError(f"vision_feature_layer={layers} is outside this tower's {states - 1} layers.")
+    taps = tuple(layer % states for layer in wanted)
+    transformer = TransformerConfig(
+        names=_NAMES,
+        depth=max(taps),
+        width=vision.hidden_size,
+        inner=vision.intermediate_size,
+        heads=vision.num_attention_heads,
+        activation=read_activation(vision.hidden_act),
+        eps=vision.layer_norm_eps,
+    )
+    return TileTowerConfig(transformer, vision.image_size, vision.patch_size, clip, taps)
+
+
+class TileTower:
+    def __init__(self, config: TileTowerConfig, pixels: PixelSettings, tower: Weights, ops: Ops) -> None:
+        self._config, self._ops = config, ops
+        width, embeddings = config.transformer.width, tower.under("embeddings")
+        kernel = embeddings.tensor("patch_embedding.weight", width, 3, config.patch, config.patch)
+        self._patches = PatchEmbedding(ops, kernel, pixels)
+        # All that is added to the patches' product is one table, in which the class token has a row.
+        self._table = embeddings.tensor("position_embedding.weight", config.tile_rows, width).clone()
+        self._first_norm = None
+        if config.clip:
+            self._table[0] += embeddings.tensor("class_embedding", width)
+            self._first_norm = load_norm(tower, ops, "pre_layrnorm", width, config.transformer.eps)
+        else:
+            self._table += embeddings.tensor("patch_embedding.bias", width)
+        self._blocks = load_blocks(config.transformer, tower, ops)
+
+    def __call__(self, tiles: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
+        """uint8 [tiles, side, side, 3] to rows; `project` makes them from [tiles, tile_rows, feature_width]."""
+        groups = tiles.tensor_split(-(-len(tiles) // self._config.group_tiles))
+        parts = [project(self._encode(group)) for group in groups]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _encode(self, tiles: Tensor) -> Tensor:
+        config, ops = self._config, self._ops
+        hidden = ops.project_add(
+            self._patches.rows(tiles, blank=int(config.clip)),
+            self._patches.linear,
+            self._table.repeat(len(tiles), 1),
+        )
+        if self._first_norm:
+            hidden = self._first_norm(hidden)
+        attend = partial(attend_tiles, ops, len(tiles))
+        states = {}
+        for depth, block in enumerate(self._blocks):
+            if depth in config.taps:
+                states[depth] = hidden.clone()
+            hidden = block(hidden, attend)
+        if states:
+            hidden = torch.cat([states.get(tap, hidden) for tap in config.taps], dim=1)
+        return hidden.unflatten(0, (len(tiles), -1))

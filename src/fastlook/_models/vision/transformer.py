@@ -1,0 +1,107 @@
+"""The one vision transformer. Towers differ in how they embed patches and which rows attend to which."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights
+from fastlook._models.vision.layers import Normalization, aligned, load_linear, load_norm
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Activation, Linear
+
+Attend = Callable[[Tensor], Tensor]  # [rows, 3 * heads, head_dim] to [rows, width]
+
+
+@dataclass(frozen=True)
+class BlockNames:
+    """How a checkpoint spells the layers of a block."""
+
+    blocks: str
+    norms: tuple[str, str]
+    qkv: tuple[str, ...]  # three layers, or one that holds them all
+    output: str
+    up: tuple[str, ...]  # one layer, or the gate and up layers of a gated MLP
+    down: str
+
+
+@dataclass(frozen=True)
+class TransformerConfig:
+    names: BlockNames
+    depth: int  # blocks to run: those past the last one whose output is used are never read
+    width: int
+    inner: int
+    heads: int
+    activation: Activation
+    eps: float
+    rms: bool = False
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def gated(self) -> bool:
+        return len(self.names.up) == 2
+
+    @property
+    def parameters(self) -> int:
+        width, inner = self.width, aligned(self.inner)
+        attention = 4 * width * (width + 1)
+        mlp = len(self.names.up) * inner * (width + 1) + width * (inner + 1)
+        return self.depth * (attention + mlp + (2 if self.rms else 4) * width)
+
+    def working_bytes(self, rows: int, itemsize: int) -> int:
+        """Covers the reference operations, whose activations and rotations keep the most temporaries."""
+        attention = 7 * self.width * itemsize + 6 * self.width * 4
+        mlp = (3 * self.width + (2 + len(self.names.up)) * aligned(self.inner)) * itemsize
+        return rows * max(attention, mlp)
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    config: TransformerConfig
+    ops: Ops
+    attention_norm: Normalization
+    qkv: Linear
+    output: Linear
+    mlp_norm: Normalization
+    up: Linear
+    down: Linear
+
+    def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
+        """May overwrite `hidden`, [rows, width]."""
+        ops, config = self.ops, self.config
+        qkv = ops.project(self.attention_norm(hidden), self.qkv).view(len(hidden), -1, config.head_dim)
+        hidden = ops.project_add(attend(qkv), self.output, hidden)
+        del qkv
+        inner = ops.project(self.mlp_norm(hidden), self.up)
+        inner = ops.gate(inner) if config.gated else ops.activate(inner, config.activation)
+        return ops.project_add(inner, self.down, hidden)
+
+
+def load_blocks(config: TransformerConfig, tower: Weights, ops: Ops, gain: float = 1.0) -> list[Block]:
+    """With a `gain`, the blocks read and write a residual stream that is scaled by it."""
+    names, width, inner = config.names, config.width, config.inner
+    eps = config.eps * gain**2
+
+    def block(scope: Weights) -> Block:
+        return Block(
+            config=config,
+            ops=ops,
+            attention_norm=load_norm(scope, ops, names.norms[0], width, eps, config.rms),
+            qkv=load_linear(scope, ops, names.qkv, (3 * width // len(names.qkv), width)),
+            output=load_linear(scope, ops, [names.output], (width, width), gain=gain),
+            mlp_norm=load_norm(scope, ops, names.norms[1], width, eps, config.rms),
+            up=load_linear(scope, ops, names.up, (inner, width), padded=(aligned(inner), width)),
+            down=load_linear(
+                scope, ops, [names.down], (width, inner), padded=(width, aligned(inner)), gain=gain
+            ),
+        )
+
+    return [block(tower.under(f"{names.blocks}.{index}")) for index in range(config.depth)]
+
+
+def attend_tiles(ops: Ops, tiles: int, qkv: Tensor) -> Tensor:
+    """Attention within each of `tiles` equal runs of rows."""
+    return ops.attend_patches(*qkv.unflatten(0, (tiles, -1)).chunk(3, dim=2)).reshape(len(qkv), -1)

@@ -1,0 +1,219 @@
+"""Small random checkpoints of every family, saved by transformers. They need no network."""
+
+import atexit
+import functools
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+VISION_FAMILIES = ("llava", "llava_next", "idefics3", "smolvlm")
+FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
+
+VOCAB_SIZE = 320  # above the tokenizer's size, as in real checkpoints
+CONTEXT = 4096
+BOS, EOS, PAD, IMAGE = "<s>", "<|im_end|>", "<pad>", "<image>"
+SPECIAL_TOKENS = [
+    *(BOS, EOS, PAD, "<|im_start|>", IMAGE, "<video>"),
+    *("<fake_token_around_image>", "<end_of_utterance>", "<global-img>"),
+    *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
+    *(f"<row_{row}_col_{column}>" for row in range(1, 5) for column in range(1, 5)),
+]
+MERGES = [("Ċ", "Ċ"), ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "s"), ("Ġ", "is"), ("a", "t"), ("e", "r")]
+
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}<|im_start|>{{ message['role'] }}{{ '\\n' }}"
+    "{% if message['content'] is string %}{{ message['content'] }}{% else %}"
+    "{% for part in message['content'] %}"
+    "{% if part['type'] == 'image' %}PLACEHOLDER{% else %}{{ part['text'] }}{% endif %}"
+    "{% endfor %}{% endif %}<|im_end|>{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"
+)
+
+
+def token_id(special):
+    return 256 + len(MERGES) + SPECIAL_TOKENS.index(special)
+
+
+def tiny_tokenizer():
+    """Byte-level, so any text works. Like Llama's, it adds BOS unless told not to."""
+    pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in MERGES]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, MERGES))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(SPECIAL_TOKENS)
+    backend.post_processor = processors.TemplateProcessing(f"{BOS} $A", special_tokens=[(BOS, token_id(BOS))])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=BOS, eos_token=EOS, pad_token=PAD
+    )
+
+
+def _text(model_type, **changes):
+    return {
+        "model_type": model_type,
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": CONTEXT,
+        "rms_norm_eps": 1e-5,
+        "bos_token_id": token_id(BOS),
+        "eos_token_id": token_id(EOS),
+        "pad_token_id": token_id(PAD),
+        **changes,
+    }
+
+
+def _tower(model_type, **changes):
+    return {
+        "model_type": model_type,
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 2,
+        "image_size": 56,
+        "patch_size": 14,
+        **changes,
+    }
+
+
+def _llama():
+    scaling = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rotary = {"rope_type": "llama3", "rope_theta": 1e4, "original_max_position_embeddings": 128, **scaling}
+    return _text("llama", rope_parameters=rotary), None, None
+
+
+def _mistral():
+    return _text("mistral", sliding_window=24), None, None
+
+
+def _qwen2():
+    return _text("qwen2", use_sliding_window=True, sliding_window=24, max_window_layers=1), None, None
+
+
+def _qwen3():
+    return _text("qwen3", head_dim=64, tie_word_embeddings=True), None, None
+
+
+def _llava():
+    config = {
+        "model_type": "llava",
+        "text_config": _text("llama"),
+        "vision_config": _tower("clip_vision_model"),
+        "image_token_index": token_id(IMAGE),
+    }
+    images = {
+        "image_processor_type": "CLIPImageProcessor",
+        "size": {"shortest_edge": 56},
+        "crop_size": {"height": 56, "width": 56},
+    }
+    processor = {
+        "processor_class": "LlavaProcessor",
+        "patch_size": 14,
+        "num_additional_image_tokens": 1,
+        "vision_feature_select_strategy": "default",
+    }
+    return config, images, processor
+
+
+def _llava_next():
+    config, images, processor = _llava()
+    grids = {"image_grid_pinpoints": [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]}
+    return (
+        config | grids | {"model_type": "llava_next", "text_config": _text("mistral", sliding_window=None)},
+        images | grids | {"image_processor_type": "LlavaNextImageProcessor"},
+        processor | {"processor_class": "LlavaNextProcessor"},
+    )
+
+
+def _idefics3(model_type="idefics3", name="Idefics3"):
+    config = {
+        "model_type": model_type,
+        "text_config": _text("llama"),
+        "vision_config": _tower(f"{model_type}_vision", image_size=32, patch_size=8, num_hidden_layers=2),
+        "image_token_id": token_id(IMAGE),
+        "pad_token_id": token_id(PAD),
+        "scale_factor": 2,
+    }
+    images = {
+        "image_processor_type": f"{name}ImageProcessor",
+        "size": {"longest_edge": 128},
+        "max_image_size": {"longest_edge": 32},
+    }
+    # SmolVLM's processor lays images out as Idefics3's does, and needs another package for its videos.
+    return config, images, {"processor_class": "Idefics3Processor", "image_seq_len": 4}
+
+
+# Each gives the settings of config.json, preprocessor_config.json and processor_config.json.
+RECIPES = {
+    "llama": _llama,
+    "mistral": _mistral,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "llava": _llava,
+    "llava_next": _llava_next,
+    "idefics3": _idefics3,
+    "smolvlm": functools.partial(_idefics3, "smolvlm", "SmolVLM"),
+}
+
+
+def _randomize(model):
+    """transformers' own initial weights make attention uniform, norms one and biases zero, which hides bugs."""
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in sorted(model.named_parameters()):
+        noise = torch.randn(parameter.shape, generator=generator)
+        if name.endswith("bias"):
+            values = 0.2 * noise
+        elif parameter.ndim == 1:
+            values = 1 + 0.2 * noise if name.endswith("weight") else noise
+        elif "embed_tokens" in name:  # small where it is also the head, or each token would predict itself
+            values = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
+        elif "position_embedding" in name or "pos_embed" in name:
+            values = 0.5 * noise
+        else:
+            sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
+            values = noise * (1.5 if sharp else 1.0) / parameter[0].numel() ** 0.5
+        parameter.data.copy_(values)
+
+
+def _merge(settings, changes):
+    merged = dict(settings)
+    for key, value in changes.items():
+        merged[key] = settings[key] | value if key.endswith("_config") else value
+    return merged
+
+
+def save_checkpoint(family, folder, config=None, images=None, processor=None, **saving):
+    """Writes a family's checkpoint in float32, with changes to the settings of its three config files."""
+    folder = Path(folder)
+    settings, image_settings, processor_settings = RECIPES[family]()
+    settings = _merge(settings, config or {})
+    auto = transformers.AutoModelForImageTextToText if image_settings else transformers.AutoModelForCausalLM
+    with torch.random.fork_rng(devices=[]):
+        model = auto.from_config(transformers.AutoConfig.for_model(**settings))
+    _randomize(model)
+    transformers.logging.disable_progress_bar()
+    model.save_pretrained(folder, **saving)
+    tokenizer = tiny_tokenizer()
+    qwen_image = "<|vision_start|><|image_pad|><|vision_end|>"
+    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.endswith("_vl") else IMAGE)
+    tokenizer.save_pretrained(folder)
+    if image_settings:
+        (folder / "preprocessor_config.json").write_text(json.dumps(image_settings | (images or {})))
+        (folder / "processor_config.json").write_text(json.dumps(processor_settings | (processor or {})))
+    return folder
+
+
+@functools.cache
+def tiny_checkpoint(family):
+    """The folder of a family's checkpoint, made once per process. Copy it before changing it."""
+    root = Path(tempfile.mkdtemp(prefix="fastlook-tests-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return save_checkpoint(family, root / f"tiny-{family}")
