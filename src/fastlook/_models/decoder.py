@@ -1,7 +1,7 @@
 """The one decoder: Llama's shape, which Mistral and Qwen share."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._models.decoder_config import DecoderConfig
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Attention, Linear, Norm, Step
+from fastlook._quant.scheme import Scheme
 from fastlook._quant.stacking import stack_rows
 from fastlook._quant.weight import Quantizer
 
@@ -22,6 +23,10 @@ class Layer:
     mlp_norm: Norm
     gate_up: Linear
     down: Linear
+
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        return self.attention.qkv, self.output, self.gate_up, self.down
 
 
 class DeepFeatures(NamedTuple):
@@ -73,9 +78,37 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         return self.ops.project_logits(hidden, self.norm, self.head)
 
+    def distinct_layers(self) -> "Decoder":
+        """This decoder with one layer of each kind, which is enough to meet every kernel that it needs."""
+        kinds = {(layer.attention.window, *(x.layout for x in layer.linears)): layer for layer in self.layers}
+        return replace(self, layers=list(kinds.values()))
+
+    @property
+    def weight_bytes(self) -> int:
+        """What one token reads."""
+        return sum(linear.nbytes for layer in self.layers for linear in layer.linears) + self.head.nbytes
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        return self.config.kv_bytes_per_token(self.embedding.itemsize)
+
+
+def packed_bytes(config: DecoderConfig, itemsize: int, scheme: Scheme | None) -> int:
+    """The size of every layer's matrices."""
+    hidden, inner, q_width = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
+    qkv_width = q_width + 2 * config.kv_heads * config.head_dim
+    shapes = ((qkv_width, hidden), (hidden, q_width), (2 * inner, hidden), (hidden, inner))
+    return config.layers * sum(scheme.matrix_bytes(n, k) if scheme else n * k * itemsize for n, k in shapes)
+
 
 def load_decoder(
-    config: DecoderConfig, body: Weights, top: Weights, ops: Ops, quantizer: Quantizer | None = None
+    config: DecoderConfig,
+    body: Weights,
+    top: Weights,
+    ops: Ops,
+    quantizer: Quantizer | None = None,
+    keep: Callable[[Linear], Linear] = lambda linear: linear,
+    on_layer: Callable[[], object] = lambda: None,
 ) -> Decoder:
     """Reads one matrix at a time, so a model that is quantized here is never whole on the device."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
@@ -87,11 +120,11 @@ def load_decoder(
     def linear(scope: Weights, columns: int, biased: bool, **parts: int) -> Linear:
         matrices = (scope.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items())
         weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
-        if not biased:
-            return ops.prepare(weight)
-        return ops.prepare(weight, torch.cat([scope.tensor(f"{name}.bias", n) for name, n in parts.items()]))
+        bias = torch.cat([scope.tensor(f"{name}.bias", n) for name, n in parts.items()]) if biased else None
+        return keep(ops.prepare(weight, bias))
 
     def layer(scope: Weights, window: int | None) -> Layer:
+        on_layer()
         attn, mlp = scope.under("self_attn"), scope.under("mlp")
         attention = Attention(
             norm=norm(scope, "input_layernorm"),
@@ -111,9 +144,9 @@ def load_decoder(
             down=linear(mlp, inner, config.mlp_bias, down_proj=hidden),
         )
 
-    layers = [layer(body.under(f"layers.{index}"), window) for index, window in enumerate(config.windows)]
     embedding = body.tensor("embed_tokens.weight", config.vocab_size, hidden)
     head = embedding if config.tied_head else top.matrix("lm_head.weight", config.vocab_size, hidden)
+    layers = [layer(body.under(f"layers.{index}"), window) for index, window in enumerate(config.windows)]
     return Decoder(
         config=config,
         ops=ops,

@@ -31,3 +31,6 @@ class DecoderConfig:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    def kv_bytes_per_token(self, itemsize: int) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * itemsize

@@ -1,5 +1,7 @@
 """Every operation in plain PyTorch: the path for any device, and the oracle for the kernels."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -30,6 +32,9 @@ class Ops:
     @property
     def _on_cuda(self) -> bool:
         return self.device.type == "cuda"
+
+    def compile_kernels(self, rehearse: Callable[[int], None]) -> None:
+        """Readies whatever `rehearse(rows)` would launch, for any number of rows. PyTorch needs nothing."""
 
     # Building blocks
 
@@ -126,6 +131,11 @@ class Ops:
 
     def project_logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self.project(self.rms_norm(hidden, norm), head).float()
+
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
+        """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""
+        bits = (allowed[:, :, None] >> torch.arange(32, dtype=torch.int32, device=allowed.device)) & 1
+        logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         """One int32 token per row, or -1 where the logits are not finite. See `reference_sampling`."""

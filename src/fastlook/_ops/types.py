@@ -1,5 +1,6 @@
 """What the operations take: weights, and the description of one forward pass."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -18,6 +19,19 @@ class Linear:
 
     weight: Weight
     bias: Tensor | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self._parts if isinstance(part, Tensor))
+
+    @property
+    def layout(self) -> Hashable:
+        """Equal for two linears that the same kernel serves."""
+        return tuple((p.shape, p.dtype) if isinstance(p, Tensor) else p for p in (*self._parts, self.bias))
+
+    @property
+    def _parts(self) -> list[object]:
+        return [self.weight] if isinstance(self.weight, Tensor) else list(vars(self.weight).values())
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,160 @@
+"""The public Model."""
+
+import gc
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self, Unpack
+
+import torch
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._engine.answer import Answer, Stats
+from fastlook._engine.many import outcomes_in_order
+from fastlook._engine.options import Options
+from fastlook._engine.request import Event, Request
+from fastlook._engine.settings import read_settings
+from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
+from fastlook._engine.worker import Worker
+from fastlook._errors import FastlookError, InputError
+from fastlook._limits import Limits
+from fastlook._media.reading import ImageSource
+from fastlook._models.family import Family
+from fastlook._prompt.builder import PromptBuilder
+from fastlook._prompt.detokenizer import Vocabulary
+from fastlook._prompt.grammar import Grammars
+from fastlook._runtime.job import Job, Trace
+from fastlook._runtime.memory import release_unused
+from fastlook._runtime.runner import Runner
+
+PromptInput = str | Sequence[Mapping[str, Any]]
+Images = ImageSource | Sequence[ImageSource] | None
+
+
+class Model:
+    """A loaded model, made by `fastlook.load`. Any number of threads and tasks may use it at once."""
+
+    def __init__(self, checkpoint: Checkpoint, family: Family, runner: Runner, limits: Limits) -> None:
+        self.name: str = checkpoint.name
+        self.context: int = runner.plan.context
+        self.device: torch.device = runner.ops.device
+        self.dtype: torch.dtype = runner.ops.dtype
+        self.limits: Limits = limits
+        self.supports_images: bool = family.vision is not None
+        self._vocab_size = family.decoder.vocab_size
+        self._defaults = checkpoint.sampling_defaults
+        self._end_tokens = checkpoint.eos_token_ids
+        self._window = runner.plan.max_running + 16
+        self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
+        self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
+        self._grammars = Grammars(checkpoint, self._vocab_size, limits)
+        self._worker = Worker(runner)
+        self._stop_worker = weakref.finalize(self, self._worker.close)
+
+    @property
+    def supports_tools(self) -> bool:
+        """Whether the chat template reads `tools=`."""
+        return self._prompts.supports_tools
+
+    def generate(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> Answer:
+        """Answers a question, or continues a list of chat messages."""
+        return final_answer(Stream(self._starter(prompt, images, options)))
+
+    def stream(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> Stream:
+        """Like `generate`, but yields the text as it is written."""
+        return Stream(self._starter(prompt, images, options, streams=True))
+
+    async def agenerate(
+        self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]
+    ) -> Answer:
+        """`generate` for asyncio. Cancelling the task stops the request."""
+        stream = AsyncStream(self._starter(prompt, images, options))
+        await anext(stream, None)
+        assert stream.answer
+        return stream.answer
+
+    def astream(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> AsyncStream:
+        """`stream` for asyncio."""
+        return AsyncStream(self._starter(prompt, images, options, streams=True))
+
+    def generate_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Answer]:
+        """Runs dicts of `generate`'s arguments together. The first error is raised, and stops the rest."""
+        answers = []
+        with closing(outcomes_in_order(requests, self._begin, self._window)) as outcomes:
+            for index, outcome in enumerate(outcomes):
+                if isinstance(outcome, FastlookError):
+                    outcome.add_note(f"This was request {index}. generate_each goes on past errors.")
+                    raise outcome
+                answers.append(outcome)
+        return answers
+
+    def generate_each(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[Answer | FastlookError]:
+        """The lazy `generate_many`: yields an answer or an error for each request, in order."""
+        return outcomes_in_order(requests, self._begin, self._window)
+
+    def stats(self) -> Stats:
+        return self._worker.stats()
+
+    def clear_caches(self) -> None:
+        """Forgets every image and prefix, so that later requests reuse nothing."""
+        self._worker.clear_caches()
+        self._prompts.pictures.clear()
+
+    def close(self) -> None:
+        """Fails the requests that are still running, and gives the memory back."""
+        self._stop_worker()
+        gc.collect()
+        release_unused(self.device)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<fastlook.Model {self.name!r} on {self.device}, {self.dtype}, context {self.context}>"
+
+    @property
+    def _runner(self) -> Runner:
+        self._worker.check_open()
+        assert self._worker.loop
+        return self._worker.loop.runner
+
+    def _begin(self, request: Mapping[str, Any]) -> Stream:
+        if not isinstance(request, Mapping) or "prompt" not in request:
+            raise InputError('Each request is a dict of generate\'s arguments, with a "prompt".', "prompt")
+        options = dict(request)
+        return Stream(self._starter(options.pop("prompt"), options.pop("images", None), options))
+
+    def _starter(
+        self,
+        prompt: PromptInput,
+        images: Images,
+        options: Mapping[str, Any],
+        streams: bool = False,
+        trace: Trace | None = None,
+    ) -> Start:
+        started = time.perf_counter()
+
+        def start(send: Callable[[Event], None]) -> Callable[[], None]:
+            self._worker.check_open()
+            settings = read_settings(options, self._defaults, self._vocab_size)
+            grammar = self._grammars.compile(
+                *(options.get(name) for name in ("json_schema", "regex", "choices"))
+            )
+            built = self._prompts.build(
+                prompt,
+                images,
+                raw=settings.raw,
+                max_image_tokens=settings.max_image_tokens,
+                tools=options.get("tools"),
+            )
+            room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
+            job = Job(built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace)
+            request = Request(job, settings, self._vocabulary, self._end_tokens, started, send, streams)
+            self._worker.submit(request)
+            return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives
+
+        return start

@@ -1,0 +1,110 @@
+"""Checks a request's options and fills in their defaults."""
+
+import difflib
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+from fastlook._engine.options import Options
+from fastlook._errors import InputError
+from fastlook._runtime.job import Sampling
+
+_MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    sampling: Sampling
+    max_tokens: int | None
+    max_image_tokens: int | None
+    stop: tuple[str, ...]
+    ignore_eos: bool
+    raw: bool
+
+
+def whole_number(name: str, value: Any, low: float, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise InputError(f"{name} must be a whole number {span}, not {value!r}.", name)
+    return int(value)
+
+
+def _number(name: str, value: Any, low: float, high: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
+        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.", name)
+    return float(value)
+
+
+def _flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be True or False, not {value!r}.", name)
+    return value
+
+
+def _stop_strings(value: Any) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, Sequence) or not all(isinstance(text, str) and text for text in strings):
+        raise InputError(f"stop must be a string or a list of strings, none empty, not {value!r}.", "stop")
+    return tuple(strings)
+
+
+def _biases(value: Any, vocab_size: int) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"logit_bias must map token ids to numbers, not {value!r}.", "logit_bias")
+    try:
+        return {
+            whole_number("a token id", _from_json_key(token), 0, vocab_size - 1): _number(
+                "a bias", bias, -100, 100
+            )
+            for token, bias in value.items()
+        }
+    except InputError as error:
+        raise InputError(f"In logit_bias, {error}", "logit_bias") from None
+
+
+def _from_json_key(key: Any) -> Any:
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
+    for name in options.keys() - Options.__annotations__.keys():
+        close = difflib.get_close_matches(str(name), Options.__annotations__, 1)
+        hint = (
+            f"Did you mean {close[0]}?" if close else f"The options are {', '.join(Options.__annotations__)}."
+        )
+        raise InputError(f"There is no option {name!r}. {hint}", str(name))
+    given = {name: value for name, value in options.items() if value is not None}
+    if not defaults.get("temperature") and given.keys() & {"top_k", "top_p", "min_p"}:
+        given.setdefault("temperature", 1.0)  # greedy decoding would ignore what was asked for
+    values = {**defaults, **given}
+
+    def optional(name: str, low: int, high: float = math.inf) -> int | None:
+        return whole_number(name, values[name], low, high) if name in values else None
+
+    def number(name: str, default: float, low: float, high: float) -> float:
+        return _number(name, values.get(name, default), low, high)
+
+    seed = optional("seed", -(2**63), 2**64 - 1)
+    sampling = Sampling(
+        seed=secrets.randbits(64) if seed is None else seed,
+        temperature=number("temperature", 0, 0, 100),
+        top_k=min(optional("top_k", 0) or 0, vocab_size),
+        top_p=number("top_p", 1, 0, 1),
+        min_p=number("min_p", 0, 0, 1),
+        repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
+        presence_penalty=number("presence_penalty", 0, -2, 2),
+        frequency_penalty=number("frequency_penalty", 0, -2, 2),
+        logit_bias=_biases(values.get("logit_bias", {}), vocab_size),
+        logprobs=optional("logprobs", 0, _MAX_LOGPROBS),
+    )
+    return Settings(
+        sampling=sampling,
+        max_tokens=optional("max_tokens", 1),
+        max_image_tokens=optional("max_image_tokens", 1),
+        stop=_stop_strings(values.get("stop", ())),
+        ignore_eos=_flag("ignore_eos", values.get("ignore_eos", False)),
+        raw=_flag("raw", values.get("raw", False)),
+    )

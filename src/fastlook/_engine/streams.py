@@ -1,0 +1,125 @@
+"""An answer that arrives in pieces, for threads and for asyncio."""
+
+import asyncio
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Self
+
+from fastlook._engine.answer import Answer, Piece
+from fastlook._engine.request import Event
+from fastlook._errors import FastlookError
+
+# Prepares and submits a request whose events go to the given function. Returns what cancels it.
+Start = Callable[[Callable[[Event], None]], Callable[[], None]]
+
+
+class _Receiver:
+    """The engine holds a stream's queue but never the stream, so dropping one cancels its request."""
+
+    answer: Answer | None = None  # set once the last piece has been read
+    _closed = False
+    _cancel: Callable[[], None] | None = None
+
+    def close(self) -> None:
+        """Stops the request and frees its memory."""
+        self._closed = True
+        if self._cancel:
+            self._cancel()
+
+    def _own(self, cancel: Callable[[], None]) -> None:
+        self._cancel = weakref.finalize(self, cancel)
+        if self._closed:
+            self._cancel()
+
+    def _unwrap(self, event: Event) -> Piece | None:
+        if self._closed:
+            return None
+        if isinstance(event, Piece):
+            return event
+        self.close()
+        if isinstance(event, FastlookError):
+            raise event
+        self.answer = event
+        return None
+
+
+class Stream(_Receiver):
+    """An iterator of pieces of text, which join to `answer.text`."""
+
+    def __init__(self, start: Start) -> None:
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._own(start(self._events.put))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        try:
+            piece = None if self._closed else self._unwrap(self._events.get())
+        except BaseException:  # Ctrl-C too
+            self.close()
+            raise
+        if piece is None:
+            raise StopIteration
+        return piece
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncStream(_Receiver):
+    """`Stream` for asyncio. Images are read on a worker thread."""
+
+    def __init__(self, start: Start) -> None:
+        self._start: Start | None = start
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+
+    async def start(self) -> None:
+        """Checks and submits the request now, rather than when the first piece is awaited."""
+        start, self._start = self._start, None
+        if start is None or self._closed:
+            return
+        loop, put = asyncio.get_running_loop(), self._events.put_nowait
+
+        def send(event: Event) -> None:
+            with suppress(RuntimeError):  # the event loop has closed
+                loop.call_soon_threadsafe(put, event)
+
+        try:
+            await asyncio.to_thread(lambda: self._own(start(send)))
+        except BaseException:
+            self.close()
+            raise
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        await self.start()
+        try:
+            piece = None if self._closed else self._unwrap(await self._events.get())
+        except BaseException:  # a cancelled task too
+            self.close()
+            raise
+        if piece is None:
+            raise StopAsyncIteration
+        return piece
+
+    async def __aenter__(self) -> Self:
+        await self.start()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+
+def final_answer(stream: Stream) -> Answer:
+    for _ in stream:
+        pass
+    assert stream.answer
+    return stream.answer

@@ -1,0 +1,34 @@
+"""Image features, computed once and kept while there is room."""
+
+from collections import OrderedDict
+
+import torch
+from torch import Tensor
+
+from fastlook._models.family import ImageEncoder
+from fastlook._prompt.prompt import PlacedImage
+
+
+class FeatureCache:
+    def __init__(self, encoder: ImageEncoder, max_bytes: int) -> None:
+        self.hits = 0
+        self.misses = 0
+        self._encoder = encoder
+        self._max_bytes = max_bytes
+        self._kept: OrderedDict[bytes, Tensor] = OrderedDict()  # longest unused first
+
+    def get(self, image: PlacedImage) -> Tensor:
+        """[depth, tokens, hidden]"""
+        if image.key in self._kept:
+            self.hits += 1
+            self._kept.move_to_end(image.key)
+            return self._kept[image.key]
+        self.misses += 1
+        features = self._kept[image.key] = self._encoder(torch.from_dlpack(image.picture.pixels), image.plan)
+        size = sum(kept.nbytes for kept in self._kept.values())
+        while size > self._max_bytes:
+            size -= self._kept.popitem(last=False)[1].nbytes
+        return features
+
+    def clear(self) -> None:
+        self._kept.clear()

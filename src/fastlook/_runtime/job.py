@@ -1,0 +1,69 @@
+"""A request as the runner sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fastlook._prompt.grammar import Grammar
+from fastlook._prompt.prompt import Prompt
+from fastlook._runtime.penalties import Penalties
+from fastlook._scheduling.scheduler import Sequence
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    seed: int
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    logprobs: int | None
+
+
+@dataclass
+class Trace:
+    """Forces an answer's tokens, and keeps the logits that each would have been drawn from."""
+
+    forced: list[int]
+    logits: list[Tensor] = field(default_factory=list)
+
+
+class Job(Sequence):
+    def __init__(
+        self,
+        prompt: Prompt,
+        sampling: Sampling,
+        max_tokens: int,
+        grammar: Grammar | None,
+        trace: Trace | None,
+    ) -> None:
+        super().__init__(tokens=_cache_identity(prompt), limit=len(prompt.token_ids) + max_tokens)
+        self.prompt = prompt
+        self.sampling = sampling
+        self.grammar = grammar
+        self.trace = trace
+        self.prompt_length = len(prompt.token_ids)
+        self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length  # for generated tokens
+        self.penalties = Penalties.of(sampling, (token for token in self.tokens if token >= 0))
+        self.features: dict[bytes, Tensor] = {}  # of images that its prefill is inside
+        self.sampled_row = 0  # where its newest token is in the last step's samples
+        self.finished = False
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+def _cache_identity(prompt: Prompt) -> list[int]:
+    """All images share one placeholder id, so the prefix cache gets each image's key in its place."""
+    tokens = list(prompt.token_ids)
+    for image in prompt.images:
+        name = -1 - int.from_bytes(image.key, "little")
+        for row in image.rows.tolist():
+            tokens[row] = name
+    return tokens

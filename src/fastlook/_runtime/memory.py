@@ -1,0 +1,168 @@
+"""Plans a device's memory before any weight is read."""
+
+import re
+from dataclasses import dataclass, replace
+
+import psutil
+import torch
+
+from fastlook._errors import InputError, LoadError
+from fastlook._models.decoder import packed_bytes
+from fastlook._models.family import Family
+from fastlook._ops.types import PAGE_SIZE
+from fastlook._quant.scheme import Scheme
+
+MIB, GIB = 2**20, 2**30
+_UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
+_UNITS |= {"kib": 2**10, "mib": MIB, "gib": GIB, "tib": 2**40}
+_LARGEST_CUDA_CONTEXT = 640 * MIB
+_CUDA_LIBRARIES = 288 * MIB  # kernels that load on first use, cuBLAS workspaces, graphs and small blocks
+_FIRST_CACHE_TOKENS = 16384
+_USEFUL_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    context: int
+    chunk_rows: int  # the most rows in one step
+    max_running: int
+    first_pages: int  # the cache starts this large, and grows when requests need it
+    max_pages: int
+    feature_bytes: int
+    working_bytes: int  # one step's temporaries and the feature cache
+
+
+@dataclass(frozen=True)
+class _Needs:
+    family: Family
+    itemsize: int
+    scheme: Scheme | None
+
+    @property
+    def weights(self) -> int:
+        config, vision = self.family.decoder, self.family.vision
+        tables = config.vocab_size * config.hidden_size * self.itemsize * (1 if config.tied_head else 2)
+        tower = vision.weight_bytes(self.itemsize) if vision else 0
+        return packed_bytes(config, self.itemsize, self.scheme) + tables + tower
+
+    @property
+    def page(self) -> int:
+        return self.family.decoder.kv_bytes_per_token(self.itemsize) * PAGE_SIZE
+
+    def features(self, chunk_rows: int) -> int:
+        depth = self.family.vision.depth if self.family.vision else 0
+        return 4 * chunk_rows * self.family.decoder.hidden_size * self.itemsize * min(depth, 2)
+
+    def working(self, chunk_rows: int, context: int) -> int:
+        config, vision = self.family.decoder, self.family.vision
+        step = chunk_rows * (3 * config.hidden_size + 3 * config.intermediate_size) * self.itemsize
+        step += context * config.kv_bytes_per_token(self.itemsize) // config.layers  # gathered keys
+        if self.scheme:  # prefill unpacks one matrix at a time
+            step += 2 * config.intermediate_size * config.hidden_size * self.itemsize
+        logits = _max_running(chunk_rows) * config.vocab_size * 8
+        tower = vision.working_bytes(context, self.itemsize) if vision else 0
+        return max(step, logits, tower) + self.features(chunk_rows)
+
+    def total(self, chunk_rows: int, context: int) -> int:
+        return self.weights + self.working(chunk_rows, context) + _pages(context) * self.page
+
+    def largest_context(self, budget: int, chunk_rows: int) -> int:
+        low, high = 0, self.family.decoder.max_positions
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.total(chunk_rows, middle) <= budget else (low, middle - 1)
+        return low
+
+
+def _pages(tokens: int) -> int:
+    return -(-tokens // PAGE_SIZE) + 1  # and the reserved page
+
+
+def _max_running(chunk_rows: int) -> int:
+    return max(8, chunk_rows // 16)
+
+
+def parse_size(size: int | str) -> int:
+    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(size).lower())
+    if not match or match[2] not in _UNITS:
+        raise InputError(f'max_memory must be bytes or a size such as "15GiB", not {size!r}.', "max_memory")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def measure_memory(device: torch.device, max_memory: int | None) -> tuple[int, int]:
+    """The bytes that the process may hold, and how many of them CUDA itself takes."""
+    if device.type != "cuda":
+        available = psutil.virtual_memory().available
+        return min(available, max_memory or available), 0
+    release_unused(device)
+    free, total = torch.cuda.mem_get_info(device)
+    context = min(total - free - torch.cuda.memory_reserved(device), _LARGEST_CUDA_CONTEXT)
+    return min(free + context, max_memory or total), context + _CUDA_LIBRARIES
+
+
+def plan_memory(
+    family: Family,
+    *,
+    itemsize: int,
+    scheme: Scheme | None,
+    context: int | None,
+    allowed: int,
+    overhead: int,
+    chunk_sizes: tuple[int, ...],
+    fill: bool,
+) -> MemoryPlan:
+    """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
+    needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
+    least = context or min(_USEFUL_CONTEXT, family.decoder.max_positions)
+    chunk_rows = next((rows for rows in chunk_sizes if needs.total(rows, least) <= budget), chunk_sizes[-1])
+    fitting = needs.largest_context(budget, chunk_rows)
+    if fitting < (context or least // 4):
+        raise LoadError(_explain(needs, chunk_rows, context or least // 4, allowed, overhead))
+    context = context or fitting
+    working = needs.working(chunk_rows, context)
+    spare = (budget - needs.weights - working) // needs.page
+    layers = family.decoder.layers
+    # Growing holds one layer twice, and allocators round up.
+    max_pages = spare if fill else max(_pages(context), int(spare * 0.97 * layers / (layers + 1)))
+    max_pages = min(max_pages, _max_running(chunk_rows) * _pages(context))
+    return MemoryPlan(
+        context=context,
+        chunk_rows=chunk_rows,
+        max_running=_max_running(chunk_rows),
+        first_pages=max_pages if fill else _pages(min(context, _FIRST_CACHE_TOKENS)),
+        max_pages=max_pages,
+        feature_bytes=needs.features(chunk_rows),
+        working_bytes=working,
+    )
+
+
+def _explain(needs: _Needs, chunk_rows: int, context: int, allowed: int, overhead: int) -> str:
+    def gib(size: int) -> str:
+        return f"{size / GIB:.2f} GiB"
+
+    options = []
+    if (fitting := needs.largest_context(allowed - overhead, chunk_rows)) >= 256:
+        options.append(f"context={fitting}")
+    for scheme in (Scheme("int8"), Scheme("int4")):
+        if (size := replace(needs, scheme=scheme).total(chunk_rows, context) + overhead) <= allowed:
+            options.append(f'quantize="{scheme.kind}" ({gib(size)})')
+    total = needs.total(chunk_rows, context) + overhead
+    remedy = f"What would fit: {', or '.join(options)}." if options else "Use a smaller model or more memory."
+    return (
+        f"This model needs {gib(total)} with a context of {context} ({gib(needs.weights)} of weights, "
+        f"{gib(_pages(context) * needs.page)} of cache), and {gib(allowed)} is available. {remedy}"
+    )
+
+
+def release_unused(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def reserve_working_memory(device: torch.device, size: int) -> None:
+    """Leaves one block in PyTorch's allocator to carve temporaries from.
+
+    Otherwise every new prompt length adds blocks of its own sizes, and the process outgrows its plan.
+    """
+    if device.type == "cuda":
+        torch.empty(size, dtype=torch.uint8, device=device)

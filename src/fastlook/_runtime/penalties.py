@@ -1,0 +1,69 @@
+"""Penalties and biases, kept as a short list of edits to one row of logits."""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastlook._ops.reference import Ops
+
+if TYPE_CHECKING:
+    from fastlook._runtime.job import Sampling
+
+
+class Penalties:
+    """Repetition covers prompt and answer, as in transformers; the others the answer, as in OpenAI's API."""
+
+    def __init__(self, sampling: "Sampling", repeated: Iterable[int]) -> None:
+        self._sampling = sampling
+        self._answered: set[int] = set()
+        self._column = {token: column for column, token in enumerate({*repeated})}
+        self._edits = np.empty((3, len(self._column) + 64), np.float32)  # token, divisor, addend
+        self._edits[:2, : len(self._column)] = [list(self._column), [sampling.repetition_penalty] * len(self)]
+        self._edits[2] = 0
+        for token, bias in sampling.logit_bias.items():
+            self._edit_of(token)[2] = bias
+
+    @classmethod
+    def of(cls, sampling: "Sampling", prompt_text: Iterable[int]) -> "Penalties | None":
+        if sampling.repetition_penalty != 1:
+            return cls(sampling, prompt_text)
+        if sampling.presence_penalty or sampling.frequency_penalty or sampling.logit_bias:
+            return cls(sampling, ())
+        return None
+
+    def __len__(self) -> int:
+        return len(self._column)
+
+    @property
+    def edits(self) -> np.ndarray:
+        return self._edits[:, : len(self)]
+
+    def record(self, token: int) -> None:
+        edit = self._edit_of(token)
+        edit[1] = self._sampling.repetition_penalty
+        edit[2] -= self._sampling.frequency_penalty
+        if token not in self._answered:
+            self._answered.add(token)
+            edit[2] -= self._sampling.presence_penalty
+
+    def _edit_of(self, token: int) -> np.ndarray:
+        if token not in self._column:
+            if len(self) == self._edits.shape[1]:
+                self._edits = np.concatenate((self._edits, self._edits), axis=1)
+            self._edits[:, len(self)] = token, 1, 0
+            self._column[token] = len(self)
+        return self._edits[:, self._column[token]]
+
+
+def apply_penalties(logits: Tensor, by_row: dict[int, Penalties], ops: Ops) -> None:
+    """Edits every row at once, in place."""
+    edits = np.concatenate([penalties.edits for penalties in by_row.values()], axis=1)
+    rows = np.repeat(list(by_row), [len(penalties) for penalties in by_row.values()])
+    edits[0] = (edits[0].astype(np.int32) + rows * logits.shape[1]).astype(np.int32).view(np.float32)
+    places, divisors, addends = ops.upload(edits)
+    places, flat = places.view(torch.int32), logits.view(-1)
+    old = flat.index_select(0, places)
+    flat[places] = torch.where(old > 0, old / divisors, old * divisors).add_(addends)

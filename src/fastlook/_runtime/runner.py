@@ -1,0 +1,122 @@
+"""Owns the device: weights, caches and graphs. Runs one step at a time, and never waits for one."""
+
+from bisect import bisect_left
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastlook._models.decoder import Decoder, DeepFeatures
+from fastlook._models.family import ImageEncoder
+from fastlook._ops.types import PAGE_SIZE, Run
+from fastlook._runtime import sampler, step_inputs
+from fastlook._runtime.features import FeatureCache
+from fastlook._runtime.graphs import Graphs
+from fastlook._runtime.job import Job
+from fastlook._runtime.kv_cache import KVCache
+from fastlook._runtime.memory import MemoryPlan, release_unused, reserve_working_memory
+from fastlook._scheduling.scheduler import Chunk
+
+GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+
+
+class Runner:
+    def __init__(self, decoder: Decoder, encoder: ImageEncoder | None, plan: MemoryPlan) -> None:
+        self.decoder = decoder
+        self.plan = plan
+        self.ops = ops = decoder.ops
+        self.cache = KVCache(decoder.config, plan, ops)
+        self.features = FeatureCache(encoder, plan.feature_bytes) if encoder else None
+        self.runs_ahead = ops.device.type == "cuda"  # whether launching a step returns before it has run
+        self._graphs = Graphs(self._short_step, ops.device) if ops.device.type == "cuda" else None
+        self._sampled = torch.zeros(1, dtype=torch.int32, device=ops.device)
+
+    def warm_up(self) -> None:
+        """Compiles every kernel that any request can need."""
+        reserve_working_memory(self.ops.device, self.plan.working_bytes)
+        self.ops.compile_kernels(self._rehearse)
+
+    def grow_cache(self, wanted: int) -> int:
+        if self.cache.can_grow:
+            if self._graphs:
+                self._graphs.clear()
+            release_unused(self.ops.device)
+            self.cache.grow(wanted)
+            reserve_working_memory(self.ops.device, self.plan.working_bytes)
+        return self.cache.pages
+
+    def forward(self, chunks: list[Chunk[Job]]) -> tuple[Tensor | None, list[Job]]:
+        """Launches a step. Returns logits, and the job that each of their rows belongs to."""
+        chunks = sorted(chunks, key=lambda chunk: chunk.rows > self.ops.short_run)
+        runs, rows = [], 0
+        for chunk in chunks:
+            runs.append(Run(rows, chunk.rows, chunk.cached, chunk.sequence.table))
+            rows += chunk.rows
+        # First, so that the vision tower runs while the host prepares the rest.
+        placed = self._image_features(chunks, runs)
+        for chunk in chunks:
+            self.cache.record_pages(chunk.sequence)
+
+        long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
+        is_deep = placed is not None and len(placed.features) > 1
+        graphs = None if long_runs or is_deep or rows > GRAPH_ROWS[-1] else self._graphs
+        padded = GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)] if graphs else rows
+        packed = self.ops.upload(step_inputs.pack(chunks, padded))
+        hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding)
+        if placed:
+            hidden.index_copy_(0, placed.rows, placed.features[0])
+
+        last_rows = [run.first_row + run.rows - 1 for run, c in zip(runs, chunks, strict=True) if c.samples]
+        wanted = None if len(last_rows) == rows else self.ops.upload(np.array(last_rows, np.int64))
+        width = self._table_width(runs, rounded=graphs is not None)
+        if graphs:
+            hidden = graphs(hidden, packed, width=width)
+            hidden = hidden[:rows] if wanted is None else hidden[wanted]
+        else:
+            step = step_inputs.unpack(packed, self.cache.page_table[:, :width], long_runs)
+            deep = DeepFeatures(placed.rows, placed.features[1:]) if placed and is_deep else None
+            hidden = self.decoder.forward(hidden, step, self.cache.layers, deep, wanted)
+        jobs = [chunk.sequence for chunk in chunks if chunk.samples]
+        return (self.decoder.logits(hidden) if jobs else None), jobs
+
+    def sample(self, logits: Tensor, jobs: list[Job]) -> sampler.Samples:
+        samples = sampler.sample(logits, jobs, self.ops)
+        self._sampled = samples.on_device
+        return samples
+
+    def _short_step(self, hidden: Tensor, packed: Tensor, width: int) -> Tensor:
+        step = step_inputs.unpack(packed, self.cache.page_table[:, :width])
+        return self.decoder.forward(hidden, step, self.cache.layers)
+
+    def _table_width(self, runs: list[Run], rounded: bool) -> int:
+        whole = self.cache.page_table.shape[1]
+        if not self.ops.reads_whole_page_table:
+            return whole
+        pages = -(-max(run.cached + run.rows for run in runs) // PAGE_SIZE)
+        return min(whole, max(16, 1 << (pages - 1).bit_length())) if rounded else pages
+
+    def _image_features(self, chunks: list[Chunk[Job]], runs: list[Run]) -> DeepFeatures | None:
+        rows, features = [], []
+        for (job, cached, count, _), run in zip(chunks, runs, strict=True):
+            for image in job.prompt.images if cached < job.prompt_length else ():
+                first, end = np.searchsorted(image.rows, (cached, cached + count))
+                if first == end:
+                    continue
+                assert self.features
+                whole = job.features.pop(image.key, None)
+                whole = self.features.get(image) if whole is None else whole
+                if end < len(image.rows):
+                    job.features[image.key] = whole
+                rows.append(image.rows[first:end] + (run.first_row - cached))
+                features.append(whole[:, first:end])
+        if not rows:
+            return None
+        joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
+        return DeepFeatures(self.ops.upload(np.concatenate(rows)), joined)
+
+    def _rehearse(self, rows: int) -> None:
+        """Runs each distinct layer on padding rows."""
+        packed = self.ops.upload(step_inputs.pack((), rows))
+        hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding)
+        step = step_inputs.unpack(packed, self.cache.page_table)
+        self.decoder.logits(self.decoder.distinct_layers().forward(hidden, step, self.cache.layers))

@@ -1,0 +1,56 @@
+"""Packs a step's chunks into one array, which is all that the device needs to be told."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from torch import Tensor
+
+from fastlook._ops.types import PAGE_SIZE, Run, Step
+from fastlook._runtime.job import Job
+from fastlook._scheduling.scheduler import Chunk
+
+TOKENS, POSITIONS, SLOTS, LENGTHS, CACHED, TABLES = 0, slice(1, 4), 4, 5, 6, 7
+FIELDS = 8
+
+
+def pack(chunks: Iterable[Chunk[Job]], rows: int) -> np.ndarray:
+    """int32 [FIELDS, rows]. Rows past the chunks are padding."""
+    packed = np.zeros((FIELDS, rows), np.int32)
+    row = 0
+    for job, cached, count, _ in chunks:
+        if count == 1 and cached >= job.prompt_length:
+            token = job.tokens[cached] if cached < len(job.tokens) else -1 - job.sampled_row
+            position = cached + job.position_shift
+            slot = job.pages[cached // PAGE_SIZE] * PAGE_SIZE + cached % PAGE_SIZE
+            packed[:, row] = token, position, position, position, slot, cached + 1, cached, job.table
+        else:
+            _pack_run(packed[:, row : row + count], job, cached)
+        row += count
+    return packed
+
+
+def _pack_run(out: np.ndarray, job: Job, cached: int) -> None:
+    end = cached + out.shape[1]
+    places = np.arange(cached, end)
+    known = [token if token > 0 else 0 for token in job.tokens[cached:end]]  # features replace image rows
+    out[TOKENS, : len(known)] = known
+    out[TOKENS, len(known) :] = -1 - job.sampled_row
+    from_prompt = job.prompt.positions[:, cached:end]
+    out[POSITIONS] = places + job.position_shift
+    out[POSITIONS, : from_prompt.shape[1]] = from_prompt
+    out[SLOTS] = np.array(job.pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+    out[LENGTHS] = places + 1
+    out[CACHED] = cached
+    out[TABLES] = job.table
+
+
+def unpack(packed: Tensor, page_table: Tensor, long_runs: tuple[Run, ...] = ()) -> Step:
+    return Step(
+        packed[POSITIONS],
+        packed[SLOTS],
+        packed[LENGTHS],
+        packed[CACHED],
+        packed[TABLES],
+        page_table,
+        long_runs,
+    )

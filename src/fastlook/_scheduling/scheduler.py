@@ -1,0 +1,163 @@
+"""Chooses what each step computes: continuous batching, chunked prefill and preemption."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+from fastlook._scheduling.pages import ROOT, PagePool
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """One request's progress. The scheduler alone writes the fields that have defaults."""
+
+    tokens: list[int]  # what is known so far; an image's rows hold a number that names the image
+    limit: int  # it ends at this many tokens, the last of which never enters the cache
+    pending: int = 0  # tokens that launched steps will sample and the host has not seen
+    computed: int = 0  # tokens whose keys are written, or will be by launched steps
+    pages: list[int] = field(default_factory=list)
+    table: int = -1  # its row of the page table while it runs
+    published: int = 0  # leading pages already offered to the prefix index
+    prefix: int = ROOT
+    reused: int | None = None  # tokens found in the prefix cache when it was first admitted
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) + self.pending
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Chunk(NamedTuple, Generic[S]):
+    sequence: S
+    cached: int
+    rows: int
+    samples: bool  # whether its last row yields a token
+
+
+class Scheduler(Generic[S]):
+    """Oldest first. Steps run in order on one stream, so pages can be reused while a step is in flight."""
+
+    def __init__(self, pool: PagePool, page_size: int, max_running: int, chunk_rows: int) -> None:
+        self.pool = pool
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []
+        self.preemptions = 0
+        self._page_size = page_size
+        self._chunk_rows = chunk_rows
+        self._free_tables = list(range(max_running - 1, -1, -1))
+        self._running_cap: int | None = None
+
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
+
+    def append(self, sequence: S, token: int) -> None:
+        """Records a token that has reached the host."""
+        sequence.tokens.append(token)
+        sequence.pending -= 1
+
+    def remove(self, sequence: S) -> None:
+        if sequence.table >= 0:
+            self._publish(sequence)
+            self._stop(sequence)
+        else:
+            self.waiting.remove(sequence)
+        if not self.running and not self.waiting:
+            self._running_cap = None
+
+    def schedule(self) -> list[Chunk[S]]:
+        chunks: list[Chunk[S]] = []
+        budget, preemptions = self._chunk_rows, self.preemptions
+        # Not sooner: a page must not be shared within the step that writes it.
+        for sequence in self.running:
+            self._publish(sequence)
+        index = 0
+        while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
+            sequence = self.running[index]
+            index += 1
+            if sequence.length < sequence.limit and self._make_room(sequence):
+                chunks.append(self._advance(sequence, budget))
+                budget -= chunks[-1].rows
+        return chunks
+
+    def retry(self, failed: list[Chunk[S]]) -> None:
+        """After a failed step, starts everything again with fewer at once, until the culprit runs alone."""
+        for sequence in reversed(self.running.copy()):
+            self._preempt(sequence)
+        for chunk in failed:
+            chunk.sequence.pending -= chunk.samples
+        self.pool.forget_prefixes()
+        self._running_cap = len(failed) // 2 or None
+
+    def _pages_short(self, sequence: S) -> int:
+        return -(-sequence.length // self._page_size) - len(sequence.pages)
+
+    def _admit(self) -> bool:
+        if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
+            return False
+        sequence = self.waiting[0]
+        self._share_prefix(sequence)
+        # A spare page for each running sequence keeps a newcomer from being preempted at once.
+        if not self.pool.can_supply(self._pages_short(sequence) + len(self.running)):
+            self._drop_pages(sequence)
+            return False
+        if sequence.reused is None:
+            sequence.reused = sequence.computed
+        sequence.table = self._free_tables.pop()
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _share_prefix(self, sequence: S) -> None:
+        size = self._page_size
+        for start in range(0, len(sequence.tokens) - size, size):  # the last token must be computed
+            found = self.pool.share(sequence.prefix, sequence.tokens[start : start + size])
+            if not found:
+                break
+            sequence.pages.append(found.page)
+            sequence.prefix = found.prefix
+        sequence.published = len(sequence.pages)
+        sequence.computed = len(sequence.pages) * size
+
+    def _publish(self, sequence: S) -> None:
+        size = self._page_size
+        while sequence.published < min(sequence.computed, len(sequence.tokens)) // size:
+            start = sequence.published * size
+            page = sequence.pages[sequence.published]
+            sequence.prefix = self.pool.publish(sequence.prefix, sequence.tokens[start : start + size], page)
+            sequence.published += 1
+
+    def _make_room(self, sequence: S) -> bool:
+        """Gives a sequence the pages that it lacks, preempting the youngest, which may be itself."""
+        short = self._pages_short(sequence)
+        while short and not self.pool.can_supply(short):
+            youngest = self.running[-1]
+            self._preempt(youngest)
+            if youngest is sequence:
+                return False
+        sequence.pages.extend(self.pool.take() for _ in range(short))
+        return True
+
+    def _advance(self, sequence: S, budget: int) -> Chunk[S]:
+        behind = sequence.length - sequence.computed
+        chunk = Chunk(sequence, sequence.computed, min(behind, budget), behind <= budget)
+        sequence.computed += chunk.rows
+        sequence.pending += chunk.samples
+        return chunk
+
+    def _preempt(self, sequence: S) -> None:
+        self._stop(sequence)
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _stop(self, sequence: S) -> None:
+        self.running.remove(sequence)
+        self._free_tables.append(sequence.table)
+        sequence.table = -1
+        self._drop_pages(sequence)
+
+    def _drop_pages(self, sequence: S) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages = []
+        sequence.computed = sequence.published = 0
+        sequence.prefix = ROOT
