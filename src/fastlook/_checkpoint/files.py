@@ -11,17 +11,17 @@ from typing import Any
 
 from fastlook._errors import LoadError
 
-# In order of preference. Only the first that a repository has is downloaded.
-WEIGHT_FILES = (
+Location = str | os.PathLike[str]
+
+# In order of preference. Only one is downloaded.
+_MODEL_FILES = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
     "model.pth",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "mm_projector.bin",
 )
+_PART_FILES = ("adapter_model.safetensors", "adapter_model.bin", "mm_projector.bin")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _METADATA_FILES = (
     *VOCABULARY_FILES,
@@ -32,6 +32,7 @@ _METADATA_FILES = (
     "config.json",
     "generation_config.json",
     "merges.txt",
+    "non_lora_trainables.bin",
     "preprocessor_config.json",
     "processor_config.json",
     "quant_config.json",
@@ -82,13 +83,17 @@ class Files:
 
     def weight_file(self) -> str | None:
         """The file that holds the weights, or their index."""
-        known = next((file for file in WEIGHT_FILES if self.has(file)), None)
-        if known is not None:
-            return known
+        known = list(filter(self.has, _MODEL_FILES)) or list(filter(self.has, _PART_FILES))
+        if known:
+            # Converting a model often leaves the old index behind, without its shards.
+            return next(filter(self.has_shards, known), known[0])
         # Early GPTQ releases name their one file after its settings.
         here = {path.name for path in self.folder.glob("*.safetensors")}
         others = {file for file in self.remote | here if file.endswith(".safetensors") and "/" not in file}
         return others.pop() if len(others) == 1 and "-of-" not in min(others) else None
+
+    def has_shards(self, file: str) -> bool:
+        return not file.endswith(".json") or all(map(self.has, set(self.weight_map(file).values())))
 
     def weight_map(self, index: str) -> dict[str, str]:
         """The shard that holds each tensor."""
@@ -101,7 +106,7 @@ class Files:
         return shards
 
 
-def locate(model: str | os.PathLike[str], *, needs_tokenizer: bool = True) -> Files:
+def locate(model: Location, *, needs_tokenizer: bool = True, needs_weights: bool = True) -> Files:
     """Finds a folder or a Hub name. A model that is whole in the cache is used without the network."""
     if not isinstance(model, str | os.PathLike) or not os.fspath(model):
         raise LoadError(f"A model is a Hub name such as 'owner/name', or a folder, not {model!r}.")
@@ -114,7 +119,7 @@ def locate(model: str | os.PathLike[str], *, needs_tokenizer: bool = True) -> Fi
     if not isinstance(model, str) or not _is_hub_name(name):
         raise LoadError(f"There is no folder {name!r}. Pass a folder, or a Hub name such as 'owner/name'.")
     cached = _cached(name)
-    if cached is not None and _is_whole(cached, needs_tokenizer):
+    if cached is not None and _is_whole(cached, needs_tokenizer, needs_weights):
         return cached
     try:
         return _from_hub(name)
@@ -145,12 +150,10 @@ def _cached(name: str) -> Files | None:
     return None
 
 
-def _is_whole(files: Files, needs_tokenizer: bool) -> bool:
+def _is_whole(files: Files, needs_tokenizer: bool, needs_weights: bool) -> bool:
     """Weights are downloaded last, but another program may have fetched them alone."""
     weights = files.weight_file()
-    if weights is None:
-        return False
-    if weights.endswith(".json") and not all(map(files.has, set(files.weight_map(weights).values()))):
+    if needs_weights and (weights is None or not files.has_shards(weights)):
         return False
     config = files.json("config.json")
     sees = "vision_config" in config or "patch_size" in config
@@ -163,7 +166,9 @@ def _from_hub(name: str) -> Files:
     from huggingface_hub import model_info
 
     with _hub_errors(name):
-        listed = frozenset(file.rfilename for file in model_info(name, timeout=_LISTING_SECONDS).siblings or ())
+        listed = frozenset(
+            file.rfilename for file in model_info(name, timeout=_LISTING_SECONDS).siblings or ()
+        )
         wanted = [file for file in _METADATA_FILES if file in listed]
         if not wanted:
             raise LoadError(f"{name} has no config.json. fastlook reads checkpoints in transformers' format.")
@@ -186,7 +191,9 @@ def _hub_errors(name: str) -> Iterator[None]:
     except LoadError:
         raise
     except errors.GatedRepoError as error:
-        raise LoadError(f"{name} is gated. Accept its terms on its Hugging Face page, then {log_in}.") from error
+        raise LoadError(
+            f"{name} is gated. Accept its terms on its Hugging Face page, then {log_in}."
+        ) from error
     except errors.OfflineModeIsEnabled as error:
         raise LoadError(
             f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set. Unset it to download the model."

@@ -1,22 +1,18 @@
 """From a name or folder to a `Checkpoint`."""
 
 from collections.abc import Collection
-from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from fastlook._checkpoint import generation, metadata
+from fastlook._checkpoint import adapters, generation, metadata, original_llava
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.files import Files, locate
+from fastlook._checkpoint.files import Files, Location, locate
+from fastlook._checkpoint.gpt_fast import GptFastSource
+from fastlook._checkpoint.llava_parts import TRAINABLES_FILE
+from fastlook._checkpoint.quantized import unpack
 from fastlook._checkpoint.shards import FileSource
-from fastlook._checkpoint.weights import WeightSource
 from fastlook._errors import LoadError
-
-if TYPE_CHECKING:
-    from fastlook._quant.scheme import Scheme
-
-Location = str | PathLike[str]
 
 
 def open_checkpoint(
@@ -29,16 +25,32 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Reads a model's small files. Its weights are downloaded and opened when they are first asked for.
 
-    A model that is none of `model_types` is refused before its tokenizer or quantization can be.
+    A model that is none of `model_types` is refused before its tokenizer, quantization or parts can be.
     """
     files = locate(model)
     raw = metadata.read_config(files)
-    if model_types is not None and str(raw.get("model_type")) not in model_types:
+    is_original = original_llava.is_original(raw)
+    own = original_llava.language_model_config(raw) if is_original else raw
+    if model_types is not None and str(own.get("model_type")) not in model_types:
         raise LoadError(
-            f"{files.name} has model_type {raw.get('model_type')!r}, which is not supported. "
-            f"These are: {', '.join(sorted(model_types))}."
+            f"{files.name} has model_type {own.get('model_type')!r}, which is not supported. "
+            f"fastlook runs: {', '.join(model_types)}."
         )
-    return _open_whole(files, raw)
+    checkpoint = _open_whole(files, own)
+
+    tuning = None if adapter is None else locate(adapter, needs_tokenizer=False)
+    lora_settings = {} if tuning is None else adapters.read_settings(tuning)
+    sees = hasattr(checkpoint.config, "vision_config")
+    if not sees and projector is None and tuning is not None and tuning.has(TRAINABLES_FILE):
+        projector = tuning.folder / TRAINABLES_FILE
+    if is_original or vision_tower is not None or projector is not None:
+        if sees:
+            raise LoadError(
+                f"{files.name} has its own vision tower. `vision_tower` and `projector` go with a "
+                "language model, or with a LLaVA in the original layout."
+            )
+        checkpoint = original_llava.assemble(checkpoint, raw, files.folder, vision_tower, projector)
+    return checkpoint if tuning is None else adapters.apply_adapter(checkpoint, tuning, lora_settings)
 
 
 def _open_whole(files: Files, raw: dict[str, Any]) -> Checkpoint:
@@ -50,7 +62,10 @@ def _open_whole(files: Files, raw: dict[str, Any]) -> Checkpoint:
     saved_text = raw.get("text_config") or {}
     settings = files.json("generation_config.json") or {**saved_text, **raw}
     dtype = config.dtype or config.get_text_config().dtype
-    weights, scheme = _open_weights(files, raw)
+    stored = FileSource(files)
+    weights, scheme = unpack(
+        GptFastSource(stored, config) if stored.is_gpt_fast() else stored, raw, files.folder
+    )
     return Checkpoint(
         name=files.name,
         config=config,
@@ -64,11 +79,3 @@ def _open_whole(files: Files, raw: dict[str, Any]) -> Checkpoint:
         scheme=scheme,
         weights=weights,
     )
-
-
-def _open_weights(files: Files, raw: dict[str, Any]) -> tuple[WeightSource, "Scheme | None"]:
-    if "quantization_config" not in raw:
-        return FileSource(files), None
-    from fastlook._checkpoint.quantized import unpack
-
-    return unpack(FileSource(files), raw, files.folder)

@@ -28,6 +28,11 @@ class FileSource(StoredSource):
     def names(self) -> Collection[str]:
         return self._readers.keys() if self._index is None else self._index.keys()
 
+    def is_gpt_fast(self) -> bool:
+        return (
+            self._files.has("model.pth") and self._entry == "model.pth" and self.has("tok_embeddings.weight")
+        )
+
     def _view(self, name: str) -> Tensor:
         return self._readers[name](name)
 
@@ -51,7 +56,9 @@ class FileSource(StoredSource):
         files = [self._entry] if self._index is None else sorted(set(self._index.values()))
         missing = [file for file in files if not self._files.has(file)]
         if missing:
-            raise LoadError(f"{self.label} lacks {', '.join(missing)}. Download or copy the checkpoint again.")
+            raise LoadError(
+                f"{self.label} lacks {', '.join(missing)}. Download or copy the checkpoint again."
+            )
         self._files.fetch(files)
         shards = {file: _open(self._files.folder / file, f"{file} of {self.label}") for file in files}
         index = self._index or dict.fromkeys(shards[files[0]][0] if files else (), self._entry)

@@ -48,6 +48,15 @@ class StoredSource(WeightSource):
             )
         return _copy_to(stored, torch.device(device), dtype)
 
+    def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
+        stored = self.stored(name)
+        if not stored.is_floating_point() or stored.element_size() == 1:
+            raise LoadError(
+                f"Tensor {name!r} of {self.label} is {stored.dtype}, but config.json does not say how it "
+                "was quantized. Load the unquantized model, and pass `quantize`."
+            )
+        return self.tensor(name, shape, device, dtype)
+
 
 class TensorSource(StoredSource):
     """Tensors in memory."""
