@@ -12,7 +12,10 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-VISION_FAMILIES = ("llava", "llava_next", "idefics3", "smolvlm")
+VISION_FAMILIES = (
+    *("llava", "llava_next", "idefics3", "smolvlm"),
+    *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+)
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
 
 VOCAB_SIZE = 320  # above the tokenizer's size, as in real checkpoints
@@ -151,6 +154,62 @@ def _idefics3(model_type="idefics3", name="Idefics3"):
     return config, images, {"processor_class": "Idefics3Processor", "image_seq_len": 4}
 
 
+def _llava_onevision():
+    # 60 pixels hold four patches and a rest, as SigLIP's 384 hold 27.
+    grids = {"image_grid_pinpoints": [[60 * y, 60 * x] for y in range(1, 5) for x in range(1, 5)]}
+    features = {"vision_feature_select_strategy": "full", "vision_aspect_ratio": "anyres_max_4"}
+    config = {
+        "model_type": "llava_onevision",
+        "text_config": _text("qwen2"),
+        "vision_config": _tower("siglip_vision_model", image_size=60, vision_use_head=False),
+        "image_token_index": token_id(IMAGE),
+        "video_token_index": token_id("<video>"),
+    }
+    images = {"image_processor_type": "LlavaOnevisionImageProcessor", "size": {"height": 60, "width": 60}}
+    processor = {"processor_class": "LlavaOnevisionProcessor", "num_image_tokens": 16}
+    return config | grids | features, images | grids, processor | features
+
+
+def _qwen_vl(model_type, name, patch, vision, sections, **text):
+    rotary = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": sections}
+    config = {
+        "model_type": model_type,
+        "text_config": _text(f"{model_type}_text", rope_parameters=rotary, **text),
+        "vision_config": {"depth": 3, "num_heads": 2, "patch_size": patch, **vision},
+        "image_token_id": token_id("<|image_pad|>"),
+        "video_token_id": token_id("<|video_pad|>"),
+        "vision_start_token_id": token_id("<|vision_start|>"),
+        "vision_end_token_id": token_id("<|vision_end|>"),
+    }
+    cell = (2 * patch) ** 2
+    images = {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "patch_size": patch,
+        "size": {"shortest_edge": 4 * cell, "longest_edge": 128 * cell},
+    }
+    return config, images, {"processor_class": f"{name}Processor"}
+
+
+def _qwen2_vl():
+    return _qwen_vl("qwen2_vl", "Qwen2VL", 14, {"embed_dim": 32, "hidden_size": 128}, [4, 6, 6])
+
+
+def _qwen2_5_vl():
+    # The MLP's width is no multiple of 8, like the published 3,420.
+    widths = {"hidden_size": 32, "intermediate_size": 60, "out_hidden_size": 128}
+    windows = {"window_size": 56, "fullatt_block_indexes": [1]}
+    return _qwen_vl("qwen2_5_vl", "Qwen2_5_VL", 14, widths | windows, [4, 6, 6])
+
+
+def _qwen3_vl():
+    widths = {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 128}
+    vision = widths | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
+    config, images, processor = _qwen_vl(
+        "qwen3_vl", "Qwen3VL", 16, vision, [6, 5, 5], head_dim=32, num_hidden_layers=3
+    )
+    return config | {"tie_word_embeddings": True}, images, processor
+
+
 # Each gives the settings of config.json, preprocessor_config.json and processor_config.json.
 RECIPES = {
     "llama": _llama,
@@ -161,11 +220,15 @@ RECIPES = {
     "llava_next": _llava_next,
     "idefics3": _idefics3,
     "smolvlm": functools.partial(_idefics3, "smolvlm", "SmolVLM"),
+    "llava_onevision": _llava_onevision,
+    "qwen2_vl": _qwen2_vl,
+    "qwen2_5_vl": _qwen2_5_vl,
+    "qwen3_vl": _qwen3_vl,
 }
 
 
 def _randomize(model):
-    """transformers' own initial weights make attention uniform, norms one and biases zero, which hides bugs."""
+    """The usual initial weights make attention uniform, norms one and biases zero, which hides bugs."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)

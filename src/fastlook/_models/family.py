@@ -33,10 +33,10 @@ class Vision(ABC):
 
     @abstractmethod
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:
-        """The most detailed plan within `max_tokens`, or the smallest if none is. `images` counts the prompt's."""
+        """The most detailed plan within `max_tokens`, or else the smallest. `images` counts the prompt's."""
 
     def expand(self, plan: ImagePlan) -> list[int]:
-        """The token ids that replace one placeholder. `plan.tokens` of them are `image_token_id`."""
+        """The ids that replace one image token of a prompt. `plan.tokens` of them are `image_token_id`."""
         return [self.image_token_id] * plan.tokens
 
     def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int32]:

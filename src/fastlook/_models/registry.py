@@ -4,13 +4,26 @@ from collections.abc import Callable
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
-from fastlook._models.families import llava, llava_next, smolvlm, text
+from fastlook._models.families import (
+    llava,
+    llava_next,
+    llava_onevision,
+    qwen2_5_vl,
+    qwen2_vl,
+    qwen3_vl,
+    smolvlm,
+    text,
+)
 from fastlook._models.family import Family
 from fastlook._models.text_models import TEXT_MODELS
 
 FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "llava": llava.family,
     "llava_next": llava_next.family,
+    "llava_onevision": llava_onevision.family,
+    "qwen2_vl": qwen2_vl.family,
+    "qwen2_5_vl": qwen2_5_vl.family,
+    "qwen3_vl": qwen3_vl.family,
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
     **dict.fromkeys(TEXT_MODELS, text.family),

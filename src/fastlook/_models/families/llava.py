@@ -46,7 +46,8 @@ class LlavaVision(Vision):
         clip = kind == "clip_vision_model"
         self.image_token_id = config.image_token_id
         self.tower = read_tile_tower(config.vision_config, clip, config.vision_feature_layer)
-        self.pixels = read_pixel_settings(saved, CLIP_STATISTICS if clip else SIGLIP_STATISTICS)
+        siglips = saved.get("image_processor_type", "" if clip else "Siglip").startswith("Siglip")
+        self.pixels = read_pixel_settings(saved, SIGLIP_STATISTICS if siglips else CLIP_STATISTICS)
         self.hidden_size: int = config.text_config.hidden_size
         self.tile_tokens = self.tower.tile_rows - (config.vision_feature_select_strategy == "default")
         self._activation = read_activation(config.projector_hidden_act)

@@ -92,8 +92,8 @@ def pad_into_square(ops: Ops, pixels: Tensor, side: int, settings: PixelSettings
 
 
 def cut_tiles(pixels: Tensor, side: int) -> Tensor:
-    """[height, width, 3] to [tiles, side, side, 3], in reading order."""
-    return pixels.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2).reshape(-1, side, side, 3)
+    """[height, width, channels] to [tiles, side, side, channels], in reading order."""
+    return pixels.unflatten(1, (-1, side)).unflatten(0, (-1, side)).transpose(1, 2).flatten(0, 1)
 
 
 class PatchEmbedding:

@@ -12,10 +12,14 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
 from fastlook._models.vision.layers import aligned, load_norm, read_activation
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings
-from fastlook._models.vision.transformer import BlockNames, TransformerConfig, attend_tiles, load_blocks
+from fastlook._models.vision.transformer import (
+    GROUP_ROWS,
+    BlockNames,
+    TransformerConfig,
+    attend_tiles,
+    load_blocks,
+)
 from fastlook._ops.reference import Ops
-
-GROUP_ROWS = 8192  # enough to fill a GPU; more tiles than this holds are encoded in turns
 
 _NAMES = BlockNames(
     blocks="encoder.layers",
@@ -97,7 +101,7 @@ class TileTower:
         self._blocks = load_blocks(config.transformer, tower, ops)
 
     def __call__(self, tiles: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
-        """uint8 [tiles, side, side, 3] to rows; `project` makes them from [tiles, tile_rows, feature_width]."""
+        """uint8 [tiles, side, side, 3] to the rows that `project` makes of [tiles, tile_rows, features]."""
         groups = tiles.tensor_split(-(-len(tiles) // self._config.group_tiles))
         parts = [project(self._encode(group)) for group in groups]
         return parts[0] if len(parts) == 1 else torch.cat(parts)

@@ -10,6 +10,8 @@ from fastlook._models.vision.layers import Normalization, aligned, load_linear, 
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Linear
 
+GROUP_ROWS = 8192  # enough to fill a GPU; work on more rows is done in turns, to bound its memory
+
 Attend = Callable[[Tensor], Tensor]  # [rows, 3 * heads, head_dim] to [rows, width]
 
 
@@ -53,9 +55,10 @@ class TransformerConfig:
 
     def working_bytes(self, rows: int, itemsize: int) -> int:
         """Covers the reference operations, whose activations and rotations keep the most temporaries."""
-        attention = 7 * self.width * itemsize + 6 * self.width * 4
-        mlp = (3 * self.width + (2 + len(self.names.up)) * aligned(self.inner)) * itemsize
-        return rows * max(attention, mlp)
+        group = min(rows, GROUP_ROWS)
+        attention = rows * 6 * self.width * itemsize + group * 6 * self.width * 4
+        mlp = group * (2 * self.width + (2 + len(self.names.up)) * aligned(self.inner)) * itemsize
+        return rows * self.width * itemsize + max(attention, mlp)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +78,14 @@ class Block:
         qkv = ops.project(self.attention_norm(hidden), self.qkv).view(len(hidden), -1, config.head_dim)
         hidden = ops.project_add(attend(qkv), self.output, hidden)
         del qkv
+        if len(hidden) <= GROUP_ROWS:
+            return self._mlp(hidden)
+        for group in hidden.tensor_split(-(-len(hidden) // GROUP_ROWS)):
+            group.copy_(self._mlp(group))
+        return hidden
+
+    def _mlp(self, hidden: Tensor) -> Tensor:
+        ops, config = self.ops, self.config
         inner = ops.project(self.mlp_norm(hidden), self.up)
         inner = ops.gate(inner) if config.gated else ops.activate(inner, config.activation)
         return ops.project_add(inner, self.down, hidden)

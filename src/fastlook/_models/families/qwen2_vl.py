@@ -1,0 +1,145 @@
+"""Qwen2-VL: images at their own size, and rotary positions on three axes. Its successors build on this."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._checkpoint.weights import Weights
+from fastlook._errors import LoadError
+from fastlook._media.picture import ImagePlan
+from fastlook._models.decoder_config import DecoderConfig
+from fastlook._models.family import Family, ImageEncoder, Vision
+from fastlook._models.text_models import read_decoder
+from fastlook._models.vision.layers import read_activation
+from fastlook._models.vision.native_tower import NativeTower, NativeTowerConfig
+from fastlook._models.vision.pixels import CANVAS_BYTES, CLIP_STATISTICS, centre_on, read_pixel_settings
+from fastlook._models.vision.transformer import BlockNames, TransformerConfig
+from fastlook._ops.reference import Ops
+
+NAMES = BlockNames("blocks", ("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.fc1",), "mlp.fc2")
+_THINNEST = 200  # the reference processor refuses a more extreme aspect ratio; we pad up to it
+
+
+@dataclass(frozen=True)
+class NativePlan(ImagePlan):
+    columns: int  # in tokens
+    rows: int
+    content: tuple[int, int]  # width and height in pixels; less than the grid's only for a padded strip
+
+
+class QwenVision(Vision):
+    placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
+
+    def __init__(self, checkpoint: Checkpoint, tower: NativeTowerConfig, prefixes: Sequence[str]) -> None:
+        saved = checkpoint.image_config
+        self.image_token_id = checkpoint.config.image_token_id
+        self.depth = 1 + len(tower.taps)
+        self.tower = tower
+        self.pixels = read_pixel_settings(saved, CLIP_STATISTICS)
+        self._prefixes = prefixes
+        size = saved.get("size") or {}
+        self._min_pixels: int = saved.get("min_pixels") or size.get("shortest_edge") or 4 * 28**2
+        self._max_pixels: int = saved.get("max_pixels") or size.get("longest_edge") or 1280 * 28**2
+
+    def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> NativePlan:
+        cell = self.tower.cell
+        padded = max(width, math.ceil(height / _THINNEST)), max(height, math.ceil(width / _THINNEST))
+        columns, rows = self._native_grid(*padded)
+        if max_tokens is not None and columns * rows > max_tokens:
+            budget = max(max_tokens, 1)
+            columns, rows = (min(cells, budget) for cells in self._grid_within(*padded, budget * cell**2))
+        content = max(columns * cell * width // padded[0], 1), max(rows * cell * height // padded[1], 1)
+        return NativePlan(columns * rows, columns, rows, content)
+
+    def _native_grid(self, width: int, height: int) -> tuple[int, int]:
+        cell = self.tower.cell
+        columns, rows = round(width / cell), round(height / cell)
+        if columns * rows * cell**2 > self._max_pixels:
+            return self._grid_within(width, height, self._max_pixels)
+        if columns * rows * cell**2 < self._min_pixels:
+            growth = math.sqrt(self._min_pixels / (height * width))
+            return math.ceil(width * growth / cell), math.ceil(height * growth / cell)
+        return columns, rows
+
+    def _grid_within(self, width: int, height: int, area: int) -> tuple[int, int]:
+        excess = math.sqrt(height * width / area)
+        columns, rows = (max(math.floor(length / excess / self.tower.cell), 1) for length in (width, height))
+        return columns, rows
+
+    def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int32]:
+        """An image takes one step in time, and as many positions as its longer side has tokens."""
+        positions = np.tile(np.arange(length, dtype=np.int32), (3, 1))
+        for first, plan in images:
+            assert isinstance(plan, NativePlan)
+            end = first + plan.tokens
+            positions[:, first:end] = positions[0, first] + np.indices((1, plan.rows, plan.columns)).reshape(
+                3, -1
+            )
+            positions[:, end:] -= plan.tokens - max(plan.rows, plan.columns)
+        return positions
+
+    def canvas(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
+        """uint8 [height, width, 3], in whole cells."""
+        assert isinstance(plan, NativePlan)
+        resized, cell = ops.resize(pixels, *plan.content, self.pixels.filter), self.tower.cell
+        return centre_on(resized, plan.columns * cell, plan.rows * cell, self.pixels.background)
+
+    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
+        scope = weights.find(*self._prefixes, holding="patch_embed.proj.weight")
+        tower = NativeTower(self.tower, self.pixels, scope, ops)
+        return lambda pixels, plan: tower(self.canvas(ops, pixels, plan))
+
+    def weight_bytes(self, itemsize: int) -> int:
+        return self.tower.parameters * itemsize
+
+    def working_bytes(self, max_tokens: int, itemsize: int) -> int:
+        area = self.tower.cell**2
+        rounded_up = 2 * (self._min_pixels // area + 2) + _THINNEST  # small images and strips overshoot
+        most = max(self._max_pixels // area, rounded_up)
+        return CANVAS_BYTES + self.tower.working_bytes(min(max_tokens, most), itemsize)
+
+
+def read_tower(vision: Any, names: BlockNames, width: int, inner: int, out_width: int) -> NativeTowerConfig:
+    activation = read_activation(vision.hidden_act)
+    return NativeTowerConfig(
+        transformer=TransformerConfig(
+            names, vision.depth, width, inner, vision.num_heads, activation, eps=1e-6
+        ),
+        patch=vision.patch_size,
+        merge=vision.spatial_merge_size,
+        frames=vision.temporal_patch_size,
+        out_width=out_width,
+        rotary_base=(getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10_000.0),
+        merger_names=("ln_q", "mlp.0", "mlp.2"),
+    )
+
+
+def with_axes(decoder: DecoderConfig, axes: Sequence[int]) -> DecoderConfig:
+    if len(axes) != decoder.head_dim // 2:
+        raise LoadError(
+            f"This model's mrope_section must add up to {decoder.head_dim // 2}, not {len(axes)}."
+        )
+    return replace(decoder, rotary=replace(decoder.rotary, axes=tuple(axes)))
+
+
+def family_around(checkpoint: Checkpoint, tower: NativeTowerConfig) -> Family:
+    """Qwen2's decoder, with its rotary pairs in three sections: time, height and width."""
+    sections = checkpoint.config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
+    axes = [index % 3 for index, pairs in enumerate(sections) for _ in range(pairs)]
+    return Family(
+        with_axes(read_decoder(checkpoint, "qwen2"), axes),
+        QwenVision(checkpoint, tower, prefixes=("visual", "model.visual")),
+        body_prefixes=("model", "model.language_model"),
+    )
+
+
+def family(checkpoint: Checkpoint) -> Family:
+    vision = checkpoint.config.vision_config
+    inner = int(vision.embed_dim * vision.mlp_ratio)
+    return family_around(checkpoint, read_tower(vision, NAMES, vision.embed_dim, inner, vision.hidden_size))

@@ -1,0 +1,32 @@
+"""Qwen3-VL: interleaved rotary axes, learned patch positions, and features for the first few layers."""
+
+import math
+from dataclasses import replace
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._models.families import qwen2_vl
+from fastlook._models.family import Family
+from fastlook._models.text_models import read_decoder
+
+_NAMES = replace(qwen2_vl.NAMES, up=("mlp.linear_fc1",), down="mlp.linear_fc2")
+
+
+def family(checkpoint: Checkpoint) -> Family:
+    vision = checkpoint.config.vision_config
+    tower = replace(
+        qwen2_vl.read_tower(
+            vision, _NAMES, vision.hidden_size, vision.intermediate_size, vision.out_hidden_size
+        ),
+        merger_names=("norm", "linear_fc1", "linear_fc2"),
+        table_side=math.isqrt(vision.num_position_embeddings),
+        taps=tuple(block for block in vision.deepstack_visual_indexes if block < vision.depth),
+    )
+    decoder = read_decoder(checkpoint, "qwen3")
+    # Pairs take time, height and width in turn. Once an axis has had its share, time takes its turns.
+    shares = checkpoint.config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
+    axes = [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(decoder.head_dim // 2)]
+    return Family(
+        qwen2_vl.with_axes(decoder, axes),
+        qwen2_vl.QwenVision(checkpoint, tower, prefixes=("model.visual", "visual")),
+        body_prefixes=("model.language_model", "model"),
+    )

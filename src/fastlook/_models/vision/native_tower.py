@@ -1,0 +1,169 @@
+"""Qwen's tower, which sees an image whole, at any size. A cell is the square of patches behind a token."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights
+from fastlook._models.rotary import plain_frequencies
+from fastlook._models.vision.layers import Projector, aligned, load_linear, load_norm
+from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings, cut_tiles
+from fastlook._models.vision.transformer import GROUP_ROWS, TransformerConfig, attend_tiles, load_blocks
+from fastlook._ops.reference import Ops
+
+# These towers' residual streams can pass float16's 65,504. Only norms read them, so they are kept scaled.
+FLOAT16_GAIN = 1 / 16
+
+
+@dataclass(frozen=True)
+class NativeTowerConfig:
+    transformer: TransformerConfig
+    patch: int  # pixels a side
+    merge: int  # patches a side of a cell
+    frames: int  # copies of a still image that the patch embedding reads
+    out_width: int
+    rotary_base: float
+    merger_names: tuple[str, str, str]  # the norm and the two linear layers
+    window: int = 0  # cells a side of an attention window
+    windowed_blocks: frozenset[int] = frozenset()
+    table_side: int = 0  # of the learned position table, which comes with a patch bias
+    taps: tuple[int, ...] = ()  # blocks whose output makes further features, each with its own merger
+
+    @property
+    def cell(self) -> int:
+        return self.patch * self.merge
+
+    @property
+    def cell_width(self) -> int:
+        return self.transformer.width * self.merge**2
+
+    @property
+    def parameters(self) -> int:
+        width, cell_width, taps = self.transformer.width, self.cell_width, len(self.taps)
+        embedding = width * (aligned(3 * self.patch**2) + self.table_side**2)
+        mergers = (1 + taps) * (cell_width + 1) * (cell_width + self.out_width)
+        norms = (1 if self.transformer.rms else 2) * (width + taps * cell_width)
+        return self.transformer.parameters + embedding + mergers + norms
+
+    def working_bytes(self, cells: int, itemsize: int) -> int:
+        rows = cells * self.merge**2
+        pixels_and_angles = rows * (2 * 3 * self.patch**2 + 4 * self.transformer.head_dim)
+        features = cells * (2 + len(self.taps)) * self.out_width * itemsize
+        return self.transformer.working_bytes(rows, itemsize) + pixels_and_angles + features
+
+
+class Layout(NamedTuple):
+    """The tower's rows: window by window, cell by cell within a window, patch by patch within a cell."""
+
+    cells: NDArray[np.int32]  # [2, cells]: each one's place in reading order, and the inverse of that
+    positions: NDArray[np.int32]  # [2, rows]: y and x in patches
+    windows: list[int]  # rows in each
+
+
+@lru_cache(maxsize=64)
+def layout_of(columns: int, rows: int, merge: int, window: int) -> Layout:
+    y, x = np.divmod(np.arange(rows * columns), columns)
+    windows = y // window * columns + x // window if window else np.zeros_like(y)
+    order = np.argsort(windows, kind="stable")
+    within = np.indices((merge, merge)).reshape(2, 1, -1)
+    positions = np.stack((y[order], x[order]))[..., None] * merge + within
+    return Layout(
+        cells=np.stack((order, np.argsort(order))).astype(np.int32),
+        positions=positions.reshape(2, -1).astype(np.int32),
+        windows=(np.unique(windows, return_counts=True)[1] * merge**2).tolist(),
+    )
+
+
+class Merger:
+    """Turns each cell into a token. Its norm spans a patch, or a whole cell."""
+
+    def __init__(self, config: NativeTowerConfig, scope: Weights, ops: Ops, span: int, gain: float) -> None:
+        norm, first, second = config.merger_names
+        self._span, self._width = span, config.cell_width
+        self._norm = load_norm(
+            scope, ops, norm, span, config.transformer.eps * gain**2, config.transformer.rms
+        )
+        self._projector = Projector(
+            ops,
+            load_linear(scope, ops, [first], (self._width, self._width)),
+            "gelu",
+            load_linear(scope, ops, [second], (config.out_width, self._width)),
+        )
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self._projector(self._norm(hidden.view(-1, self._span)).view(-1, self._width))
+
+
+class NativeTower:
+    def __init__(self, config: NativeTowerConfig, pixels: PixelSettings, tower: Weights, ops: Ops) -> None:
+        self._config, self._ops = config, ops
+        width, patch, side = config.transformer.width, config.patch, config.table_side
+        gain = FLOAT16_GAIN if tower.dtype == torch.float16 else 1.0
+        # Every frame is the same image, so their kernels are summed once here.
+        kernel = tower.tensor("patch_embed.proj.weight", width, 3, config.frames, patch, patch)
+        self._patches = PatchEmbedding(ops, kernel.sum(dim=2) * gain, pixels)
+        self._table = None
+        if side:
+            table = tower.tensor("pos_embed.weight", side**2, width) + tower.tensor(
+                "patch_embed.proj.bias", width
+            )
+            self._table = (table * gain).view(1, side, side, width).permute(0, 3, 1, 2)
+        frequencies = plain_frequencies(config.rotary_base, config.transformer.head_dim // 2)
+        self._frequencies = frequencies.repeat(2).to(tower.device)
+        self._axes = torch.arange(2, dtype=torch.int32).repeat_interleave(len(frequencies)).to(tower.device)
+        self._blocks = load_blocks(config.transformer, tower, ops, gain)
+        self._merger = Merger(config, tower.under("merger"), ops, width, gain)
+        self._tap_mergers = {
+            block: Merger(config, tower.under(f"deepstack_merger_list.{index}"), ops, config.cell_width, gain)
+            for index, block in enumerate(config.taps)
+        }
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """uint8 [height, width, 3], in whole cells, to [1 + taps, cells, out_width] in reading order."""
+        config, ops = self._config, self._ops
+        rows, columns = (length // config.cell for length in pixels.shape[:2])
+        layout = layout_of(columns, rows, config.merge, config.window)
+        table = ops.rotary_table(ops.upload(layout.positions), self._frequencies, self._axes, 1.0)
+        order = ops.upload(layout.cells) if config.window else None
+        hidden = self._embed(pixels, None if order is None else order[0])
+
+        def rotate(qkv: Tensor) -> Tensor:
+            for start in range(0, len(qkv), GROUP_ROWS):
+                group = slice(start, start + GROUP_ROWS)
+                ops.rotate(qkv[group, : 2 * config.transformer.heads], table[group])
+            return qkv
+
+        def attend_whole(qkv: Tensor) -> Tensor:
+            return attend_tiles(ops, 1, rotate(qkv))
+
+        def attend_windows(qkv: Tensor) -> Tensor:
+            queries, keys, values = rotate(qkv).chunk(3, dim=1)
+            return ops.attend_windows(queries, keys, values, layout.windows).flatten(1)
+
+        tapped = []
+        for index, block in enumerate(self._blocks):
+            hidden = block(hidden, attend_windows if index in config.windowed_blocks else attend_whole)
+            if index in self._tap_mergers:
+                tapped.append(self._tap_mergers[index](hidden))
+        features = torch.stack([self._merger(hidden), *tapped]) if tapped else self._merger(hidden)[None]
+        return features if order is None else features.index_select(1, order[1])
+
+    def _embed(self, pixels: Tensor, order: Tensor | None) -> Tensor:
+        config, ops = self._config, self._ops
+
+        def in_order(cells: Tensor) -> Tensor:
+            return cells if order is None else cells.index_select(0, order)
+
+        patches = self._patches.rows(in_order(cut_tiles(pixels, config.cell)))
+        if self._table is None:
+            return ops.project(patches, self._patches.linear)
+        size = [length // config.patch for length in pixels.shape[:2]]
+        stretched = F.interpolate(self._table.float(), size, mode="bilinear", align_corners=True)
+        table = in_order(cut_tiles(stretched[0].permute(1, 2, 0).to(ops.dtype), config.merge))
+        return ops.project_add(patches, self._patches.linear, table.flatten(0, 2).contiguous())
