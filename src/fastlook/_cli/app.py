@@ -6,6 +6,9 @@ import typer
 
 from fastlook._cli.ask import ask
 from fastlook._cli.chat import chat
+from fastlook._cli.serve import serve
+from fastlook._cli.evaluate import evaluate
+from fastlook._cli.quantize import quantize
 
 app = typer.Typer(
     add_completion=False,
@@ -35,3 +38,6 @@ def _root(
 
 app.command()(ask)
 app.command()(chat)
+app.command()(serve)
+app.command()(quantize)
+app.command("eval")(evaluate)

@@ -47,5 +47,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     if bits == 8:
         return codes.contiguous()
     if codes.shape[1] % 2:
-        raise LoadError(f"int4 holds two weights a byte, and a matrix has {codes.shape[1]} columns. Use int8.")
+        raise LoadError(
+            f"int4 holds two weights a byte, and a matrix has {codes.shape[1]} columns. Use int8."
+        )
     return torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16).contiguous()

@@ -14,7 +14,8 @@ from fastlook._quant.weight import Fp8Weight, IntWeight, Quantizer
 # Weights in one block of rows. Three float32 copies of a block are alive at once: 200 MB on a GPU, where
 # launches cost, and about a core's own cache on a CPU.
 _GPU_BLOCK, _CPU_BLOCK = 1 << 24, 1 << 17
-_HQQ_STEPS = 10
+# Each step's length. Plain steps are timid: these four fit as well as twenty of length 1.
+_HQQ_STRIDES = (3, 3, 2, 1)
 _HQQ_THRESHOLD = 0.1  # 1 / beta in the paper: the part of an error beyond this is an outlier's
 
 
@@ -72,9 +73,9 @@ def _fit_half_quadratic(groups: Tensor, bits: int) -> Grid:
     unrounded, codes = torch.addcdiv(zeros, groups, scales), torch.empty_like(groups)
     above = _HQQ_THRESHOLD / scales
     below = -above
-    for _ in range(_HQQ_STEPS):
+    for stride in _HQQ_STRIDES:
         errors = torch.round(unrounded, out=codes).clamp_(0, 2**bits - 1).sub_(unrounded)
-        shift = errors.clamp_(below, above).mean(-1, keepdim=True)
-        unrounded += shift
-        zeros += shift
+        shift = errors.clamp_min_(below).clamp_max_(above).mean(-1, keepdim=True)  # clamp_ is slow on CPUs
+        unrounded.add_(shift, alpha=stride)
+        zeros.add_(shift, alpha=stride)
     return Grid(scales, as_stored(zeros), bits)

@@ -107,7 +107,7 @@ def integer_scheme(source: StoredSource, method: str, bits: Any, group_size: Any
 
 def unsupported(source: StoredSource, what: str) -> LoadError:
     return LoadError(
-        f"{source.label} is quantized with {what}, which fastlook cannot read. It reads AWQ (4-bit gemm), GPTQ "
-        "(4 and 8 bits) and compressed-tensors (w4a16, w8a16, fp8). Use one of those, or load the unquantized "
-        "model with quantize='int4' (--quantize int4)."
+        f"{source.label} is quantized with {what}, which fastlook cannot read. "
+        "It reads AWQ (4-bit gemm), GPTQ (4 and 8 bits) and compressed-tensors (w4a16, w8a16, fp8). "
+        "Use one of those, or load the unquantized model with quantize='int4' (--quantize int4)."
     )

@@ -1,0 +1,101 @@
+"""GPTQ over a whole decoder. The device holds one layer, its inputs' moments and one passage at a time."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights, WeightSource
+from fastlook._models.decoder import Decoder, load_decoder
+from fastlook._models.family import Family
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Linear
+from fastlook._quant.gptq import quantize_gptq
+from fastlook._quant.scheme import Scheme
+from fastlook._quant.weight import IntWeight, Weight
+from fastlook._tools.passages import Passage, run_passage
+
+
+def calibrate(
+    family: Family, weights: Weights, passages: Sequence[Passage], scheme: Scheme
+) -> Iterator[tuple[str, IntWeight]]:
+    """Each layer's matrices by name. A layer sees what the earlier, quantized layers make of the passages."""
+    passages = list(passages)
+    for index in range(family.decoder.layers):
+        decoder, ops = _load_layer(family, weights, index)
+        for passage in passages:
+            run_passage(decoder, passage, index)
+        while ops.moments:
+            linear, moments = ops.moments.popitem()
+            assert isinstance(linear.weight, Tensor)
+            whole = quantize_gptq(linear.weight, moments, scheme)
+            linear.weight.copy_(whole.dequantize())
+            for name, rows in ops.parts[linear].items():
+                part = {field: getattr(whole, field)[rows] for field in ("codes", "scales", "zeros")}
+                yield name, replace(whole, **part)
+        ops.watching = False
+        for place, passage in enumerate(passages):
+            passages[place] = replace(passage, hidden=run_passage(decoder, passage, index).cpu())
+        del decoder, ops
+
+
+def _load_layer(family: Family, weights: Weights, index: int) -> tuple[Decoder, "_WatchingOps"]:
+    body, top = family.decoder_weights(weights)
+    source = _OneLayer(weights.source, f"{body.prefix}layers.", index)
+    ops = _WatchingOps(weights.device, weights.dtype, source)
+    config = replace(family.decoder, windows=family.decoder.windows[index : index + 1])
+    return load_decoder(config, replace(body, source=source), replace(top, source=source), ops), ops
+
+
+class _OneLayer(WeightSource):
+    """Shows one layer as the first. The embedding and the head are shapes with nothing in them."""
+
+    def __init__(self, source: WeightSource, layers: str, index: int) -> None:
+        self._source = source
+        self._shown, self._stored = f"{layers}0.", f"{layers}{index}."
+        self.unclaimed: list[tuple[str, int]] = []  # names and row counts of the matrices just read
+
+    def _name(self, name: str) -> str:
+        return name.replace(self._shown, self._stored, 1)
+
+    def has(self, name: str) -> bool:
+        return self._source.has(self._name(name))
+
+    def tensor(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        if not name.startswith(self._shown):
+            return torch.empty(shape, device="meta", dtype=dtype)
+        return self._source.tensor(self._name(name), shape, device, dtype)
+
+    def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
+        if name.startswith(self._shown):
+            self.unclaimed.append((self._name(name), shape[0]))
+        return self.tensor(name, shape, device, dtype)
+
+
+class _WatchingOps(Ops):
+    """Notes which stored matrices each linear layer is stacked from, and sums x xT over its inputs x."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, source: _OneLayer) -> None:
+        super().__init__(device, dtype)
+        self._source = source
+        self.parts: dict[Linear, dict[str, slice]] = {}
+        self.moments: dict[Linear, Tensor] = {}
+        self.watching = True
+
+    def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear:
+        linear, start = super().prepare(weight, bias), 0
+        self.parts[linear] = {}
+        for name, rows in self._source.unclaimed:
+            self.parts[linear][name] = slice(start, start + rows)
+            start += rows
+        self._source.unclaimed.clear()
+        return linear
+
+    def project(self, x: Tensor, linear: Linear) -> Tensor:
+        if self.watching:
+            exact = x.float()
+            if linear not in self.moments:
+                self.moments[linear] = exact.new_zeros((x.shape[1], x.shape[1]))
+            self.moments[linear].addmm_(exact.T, exact)
+        return super().project(x, linear)

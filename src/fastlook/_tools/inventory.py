@@ -1,0 +1,50 @@
+"""Which tensors a model reads and which of them it quantizes, learnt by loading it with no data."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.weights import Weights, WeightSource
+from fastlook._models.decoder import load_decoder
+from fastlook._models.family import Family
+from fastlook._ops.reference import Ops
+
+
+@dataclass(frozen=True)
+class Inventory:
+    plain: dict[str, tuple[int, ...]] = field(default_factory=dict)  # shapes by name
+    quantized: dict[str, tuple[int, ...]] = field(default_factory=dict)
+
+
+def take_inventory(family: Family, source: WeightSource) -> Inventory:
+    """Follows the loader, so a saved model quantizes just what `load(quantize=...)` would."""
+    inventory = Inventory()
+    shapes = _ShapesOnly(source, inventory.plain)
+
+    def mark(matrix: Tensor) -> Tensor:
+        name = shapes.names[matrix]
+        inventory.quantized[name] = inventory.plain.pop(name)
+        return matrix
+
+    weights = Weights(shapes, torch.device("meta"), torch.float32)
+    ops = Ops(weights.device, weights.dtype)
+    load_decoder(family.decoder, *family.decoder_weights(weights), ops, quantizer=mark)
+    if family.vision is not None:
+        family.vision.load(weights, ops)
+    return inventory
+
+
+class _ShapesOnly(WeightSource):
+    def __init__(self, source: WeightSource, shapes: dict[str, tuple[int, ...]]) -> None:
+        self._source, self._shapes = source, shapes
+        self.names: dict[Tensor, str] = {}
+
+    def has(self, name: str) -> bool:
+        return self._source.has(name)
+
+    def tensor(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        # Asking the real source finds a missing or misshapen tensor now, and not an hour into calibration.
+        empty = self._source.tensor(name, shape, device, dtype)
+        self._shapes[name], self.names[empty] = shape, name
+        return empty
