@@ -5,10 +5,11 @@ from typing import Annotated
 import typer
 
 from fastlook._cli.ask import ask
+from fastlook._cli.bench import bench
 from fastlook._cli.chat import chat
-from fastlook._cli.serve import serve
 from fastlook._cli.evaluate import evaluate
 from fastlook._cli.quantize import quantize
+from fastlook._cli.serve import serve
 
 app = typer.Typer(
     add_completion=False,
@@ -41,3 +42,4 @@ app.command()(chat)
 app.command()(serve)
 app.command()(quantize)
 app.command("eval")(evaluate)
+app.command()(bench)

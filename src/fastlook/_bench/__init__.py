@@ -1,0 +1,1 @@
+"""`fastlook bench`: the reference job, its figures, and its peers."""

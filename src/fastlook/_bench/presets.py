@@ -1,0 +1,272 @@
+"""Well-known models at their true shapes, with no weights to download."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Preset:
+    config: dict[str, Any]
+    image_config: dict[str, Any]
+    processor_config: dict[str, Any]
+    template: str
+    special_tokens: dict[str, int]
+    token_roles: dict[str, str]  # keys of tokenizer_config.json
+    adds_bos: bool = False
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        return self.config["text_config"]
+
+
+def _template(turn: str, image: str, reply: str, opening: str = "") -> str:
+    """`turn` is written once a message, with PARTS standing for its images and texts."""
+    parts = (
+        "{% for part in message.content %}"
+        f"{{{{ {image!r} if part.type == 'image' else part.text }}}}"
+        "{% endfor %}"
+    )
+    return (
+        f"{{{{ {opening!r} }}}}{{% for message in messages %}}{turn.replace('PARTS', parts)}{{% endfor %}}"
+        f"{{{{ {reply!r} if add_generation_prompt }}}}"
+    )
+
+
+def _decoder(
+    kind: str, vocab: int, hidden: int, inner: int, layers: int, heads: tuple[int, int], **rest: Any
+) -> dict[str, Any]:
+    return {
+        "model_type": kind,
+        "vocab_size": vocab,
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        **rest,
+    }
+
+
+_CLIP_COLORS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+_EVEN_COLORS = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}
+
+
+def _llava(kind: str, classes: tuple[str, str], text: dict[str, Any], template: str, **tiling: Any) -> Preset:
+    tower = {
+        "model_type": "clip_vision_model",
+        "hidden_size": 1024,
+        "intermediate_size": 4096,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 16,
+        "image_size": 336,
+        "patch_size": 14,
+    }
+    return Preset(
+        config={
+            "model_type": kind,
+            "text_config": text | {"rms_norm_eps": 1e-5},
+            "vision_config": tower,
+            "image_token_index": 32000,
+            "tie_word_embeddings": False,
+            **tiling,
+        },
+        image_config={
+            "image_processor_type": classes[0],
+            "size": {"shortest_edge": 336},
+            "crop_size": {"height": 336, "width": 336},
+            "do_center_crop": True,
+            "resample": 3,
+            **_CLIP_COLORS,
+            **tiling,
+        },
+        processor_config={
+            "processor_class": classes[1],
+            "image_token": "<image>",
+            "patch_size": 14,
+            "num_additional_image_tokens": 1,
+            "vision_feature_select_strategy": "default",
+        },
+        template=template,
+        special_tokens={"<unk>": 0, "<s>": 1, "</s>": 2, "<image>": 32000, "<pad>": 32001},
+        token_roles={"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"},
+        adds_bos=True,
+    )
+
+
+def _smolvlm() -> Preset:
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    framing = ["<global-img>", *tiles, "<fake_token_around_image>", "<image>"]
+    text = _decoder("llama", 49280, 576, 1536, 30, (9, 3), head_dim=64, rms_norm_eps=1e-5)
+    return Preset(
+        config={
+            "model_type": "idefics3",
+            "text_config": text | {"max_position_embeddings": 8192, "rope_theta": 1e5, "pad_token_id": 2},
+            "vision_config": {
+                "hidden_size": 768,
+                "intermediate_size": 3072,
+                "num_hidden_layers": 12,
+                "num_attention_heads": 12,
+                "image_size": 512,
+                "patch_size": 16,
+            },
+            "image_token_id": 49190,
+            "pad_token_id": 2,
+            "scale_factor": 4,
+            "tie_word_embeddings": False,
+        },
+        image_config={
+            "image_processor_type": "Idefics3ImageProcessor",
+            "size": {"longest_edge": 2048},
+            "max_image_size": {"longest_edge": 512},
+            "do_image_splitting": True,
+            "resample": 1,
+            **_EVEN_COLORS,
+        },
+        processor_config={"processor_class": "Idefics3Processor", "image_seq_len": 64},
+        template=_template(
+            "{{ message.role | capitalize }}:PARTS<end_of_utterance>{{ '\\n' }}",
+            image="<image>",
+            reply="Assistant:",
+            opening="<|im_start|>",
+        ),
+        special_tokens={"<|im_start|>": 1, "<|im_end|>": 2, "<end_of_utterance>": 49279}
+        | {name: 49152 + offset for offset, name in enumerate(framing)},
+        token_roles={
+            "bos_token": "<|im_start|>",
+            "eos_token": "<end_of_utterance>",
+            "pad_token": "<|im_end|>",
+        },
+    )
+
+
+def _qwen(
+    config: dict[str, Any], pixels: tuple[int, int], colors: dict[str, Any], processor: str, opening: str = ""
+) -> Preset:
+    ids = {"vision_start": 151652, "vision_end": 151653, "image": 151655, "video": 151656}
+    return Preset(
+        config=config | {f"{name}_token_id": token for name, token in ids.items()},
+        image_config={
+            "image_processor_type": "Qwen2VLImageProcessor",
+            "size": {"shortest_edge": pixels[0], "longest_edge": pixels[1]},
+            "patch_size": config["vision_config"]["patch_size"],
+            "temporal_patch_size": 2,
+            "merge_size": 2,
+            **colors,
+        },
+        processor_config={"processor_class": processor},
+        template=_template(
+            "<|im_start|>{{ message.role + '\\n' }}PARTS<|im_end|>{{ '\\n' }}",
+            image="<|vision_start|><|image_pad|><|vision_end|>",
+            reply="<|im_start|>assistant\n",
+            opening=opening,
+        ),
+        special_tokens={
+            "<|endoftext|>": 151643,
+            "<|im_start|>": 151644,
+            "<|im_end|>": 151645,
+            "<|vision_start|>": ids["vision_start"],
+            "<|vision_end|>": ids["vision_end"],
+            "<|image_pad|>": ids["image"],
+            "<|video_pad|>": ids["video"],
+        },
+        token_roles={"eos_token": "<|im_end|>", "pad_token": "<|endoftext|>"},
+    )
+
+
+def _qwen3_vl(text: dict[str, Any], tower: dict[str, Any], *, tied: bool) -> Preset:
+    rotary = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+    config = {
+        "model_type": "qwen3_vl",
+        "text_config": text
+        | {
+            "head_dim": 128,
+            "max_position_embeddings": 262144,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 5e6,
+            "rope_scaling": rotary,
+            "tie_word_embeddings": tied,
+        },
+        "vision_config": tower
+        | {
+            "num_heads": 16,
+            "patch_size": 16,
+            "num_position_embeddings": 2304,
+            "out_hidden_size": text["hidden_size"],
+        },
+        "tie_word_embeddings": tied,
+    }
+    return _qwen(config, (65536, 16777216), _EVEN_COLORS, "Qwen3VLProcessor")
+
+
+def _qwen2_5_vl() -> Preset:
+    config = {
+        "model_type": "qwen2_5_vl",
+        "text_config": _decoder("qwen2_5_vl_text", 152064, 3584, 18944, 28, (28, 4))
+        | {
+            "max_position_embeddings": 128000,
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 1e6,
+            "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+        },
+        "vision_config": {
+            "depth": 32,
+            "hidden_size": 1280,
+            "intermediate_size": 3420,
+            "num_heads": 16,
+            "out_hidden_size": 3584,
+            "patch_size": 14,
+            "window_size": 112,
+            "fullatt_block_indexes": [7, 15, 23, 31],
+            "tokens_per_second": 2,
+        },
+        "tie_word_embeddings": False,
+    }
+    system = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
+    return _qwen(config, (3136, 12845056), _CLIP_COLORS, "Qwen2_5_VLProcessor", system)
+
+
+PRESETS = {
+    "llava-next-7b": _llava(
+        "llava_next",
+        ("LlavaNextImageProcessor", "LlavaNextProcessor"),
+        _decoder("mistral", 32064, 4096, 14336, 32, (32, 8))
+        | {"max_position_embeddings": 32768, "rope_theta": 1e6, "sliding_window": None},
+        _template(
+            "{% if message.role == 'assistant' %} PARTS</s>{% else %}[INST] PARTS [/INST]{% endif %}",
+            image="<image>\n",
+            reply="",
+        ),
+        image_grid_pinpoints=[[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]],
+    ),
+    "llava-1.5-7b": _llava(
+        "llava",
+        ("CLIPImageProcessor", "LlavaProcessor"),
+        _decoder("llama", 32064, 4096, 11008, 32, (32, 32), max_position_embeddings=4096),
+        _template("{{ message.role | upper }}: PARTS{{ ' ' }}", image="<image>\n", reply="ASSISTANT:"),
+    ),
+    "smolvlm-256m": _smolvlm(),
+    "qwen3-vl-8b": _qwen3_vl(
+        _decoder("qwen3_vl_text", 151936, 4096, 12288, 36, (32, 8)),
+        {
+            "depth": 27,
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "deepstack_visual_indexes": [8, 16, 24],
+        },
+        tied=False,
+    ),
+    "qwen3-vl-2b": _qwen3_vl(
+        _decoder("qwen3_vl_text", 151936, 2048, 6144, 28, (16, 8)),
+        {
+            "depth": 24,
+            "hidden_size": 1024,
+            "intermediate_size": 4096,
+            "deepstack_visual_indexes": [5, 11, 17],
+        },
+        tied=True,
+    ),
+    "qwen2.5-vl-7b": _qwen2_5_vl(),
+}

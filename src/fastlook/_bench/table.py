@@ -1,0 +1,47 @@
+"""A result as text for people."""
+
+from typing import Any
+
+_FIGURES = {
+    "ttft_ms": "First token, ms",
+    "decode_tok_s": "Decoding, tokens/s",
+    "bandwidth_fraction": "Share of memory bandwidth",
+    "followup_ttft_ms": "First token of a follow-up, ms",
+    "sampled_decode_tok_s": "Decoding with sampling, tokens/s",
+    "schema_decode_tok_s": "Decoding under a schema, tokens/s",
+    "http_ttft_ms": "First token over HTTP, ms",
+    "http_decode_tok_s": "Decoding over HTTP, tokens/s",
+    "images_per_s": "Images/s, submitted together",
+    "peak_memory_gib": "Peak memory, GiB",
+    "startup_s": "Start-up, s",
+    "load_s": "Weights, s",
+    "torch_import_s": "Importing torch, s",
+}
+
+
+def as_table(result: dict[str, Any]) -> str:
+    hardware = result["hardware"]
+    columns = {"fastlook": result, **result["peers"]}
+    rows = [["", *columns]]
+    for key, label in _FIGURES.items():
+        if key in result:
+            rows.append([label, *(_shown(each.get(key, "")) for each in columns.values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for label, *cells in rows
+    ]
+    heading = (
+        f"{result['model']} in {result['quantize'] or result['dtype']} "
+        f"on {hardware.get('gpu', hardware['cpu'])}\n"
+        f"{result['prompt_tokens']:,} tokens in, {result['max_tokens']:,} out; "
+        f"medians of {result['runs']} run(s); {result['kernel_cache']} kernel cache\n"
+    )
+    return "\n".join([heading, *map(str.rstrip, lines)])
+
+
+def as_line(figures: dict[str, Any]) -> str:
+    return " ".join(f"{key}={_shown(value)}" for key, value in figures.items() if value is not None)
+
+
+def _shown(value: object) -> str:
+    return f"{value:,.{1 if value >= 100 else 2}f}" if isinstance(value, float) else str(value)

@@ -1,0 +1,80 @@
+"""Loads a model as `fastlook.load` does, and times the part that goes on its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from fastlook._bench.random_weights import RandomSource
+from fastlook._bench.settings import CHECKPOINT_PARTS, Settings
+from fastlook._bench.stopwatch import Stopwatch
+from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.weights import WeightSource
+from fastlook._engine import loading
+from fastlook._engine.model import Model
+from fastlook._errors import InputError
+from fastlook._quant.quantizers import make_quantizer
+from fastlook._quant.weight import Quantizer, Weight
+
+
+def load_timed(location: str | Path, settings: Settings, weights_time: Stopwatch) -> Model:
+    """`weights_time` runs while weights are made, read or quantized, and at no other time."""
+    options = {name: value for name, value in settings.loading.items() if name != "model"}
+    checkpoint = open_checkpoint(location, **{name: options.pop(name, None) for name in CHECKPOINT_PARTS})
+    if not hasattr(checkpoint.config, "vision_config"):
+        raise InputError(
+            f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"
+        )
+    source = RandomSource() if settings.preset and not settings.from_disk else checkpoint.weights
+    checkpoint = replace(
+        checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
+    )
+
+    def make_timed_quantizer(*arguments: Any) -> Quantizer:
+        quantizer = make_quantizer(*arguments)
+
+        def quantize(matrix: Tensor) -> Weight:
+            with _device_time(weights_time, matrix.device):
+                return quantizer(matrix)
+
+        return quantize
+
+    with patch.object(loading, "make_quantizer", make_timed_quantizer):
+        return loading.load_checkpoint(checkpoint, **options)
+
+
+class _TimedSource(WeightSource):
+    def __init__(self, source: WeightSource, stopwatch: Stopwatch) -> None:
+        self._source = source
+        self._stopwatch = stopwatch
+
+    def has(self, name: str) -> bool:
+        with self._stopwatch.running():
+            return self._source.has(name)
+
+    def tensor(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        with _device_time(self._stopwatch, device):
+            return self._source.tensor(name, shape, device, dtype)
+
+    def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
+        with _device_time(self._stopwatch, device):
+            return self._source.matrix(name, shape, device, dtype)
+
+
+@contextmanager
+def _device_time(stopwatch: Stopwatch, device: torch.device) -> Iterator[None]:
+    """Work that was queued earlier stays out of the time, and work that is queued inside counts."""
+    _wait_for(device)
+    with stopwatch.running():
+        yield
+        _wait_for(device)
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

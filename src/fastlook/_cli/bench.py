@@ -1,0 +1,69 @@
+"""`fastlook bench`: the reference job's figures on this machine."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Option
+
+from fastlook._bench.presets import PRESETS
+from fastlook._bench.run import run_benchmark
+from fastlook._bench.settings import PEERS, Settings
+from fastlook._bench.table import as_line, as_table
+from fastlook._cli.flags import with_load_flags
+from fastlook._cli.terminal import print_error, print_json, print_note, print_piece
+
+
+@with_load_flags
+def bench(
+    *,
+    preset: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help=f"Random weights at true shapes, with no download: {', '.join(PRESETS)}."
+        ),
+    ] = None,
+    runs: Annotated[int, Option(metavar="N", help="Timed runs behind each median.")] = Settings.runs,
+    max_tokens: Annotated[int, Option(metavar="N", help="Tokens in each answer.")] = Settings.max_tokens,
+    sampled: Annotated[bool, Option("--sampled", help="Also decode with top-k and top-p.")] = False,
+    schema: Annotated[bool, Option("--schema", help="Also decode under a JSON schema.")] = False,
+    http: Annotated[bool, Option("--http", help="Also ask through the server, on loopback.")] = False,
+    requests: Annotated[
+        int | None, Option(metavar="N", help="Also submit N images together, with answers half as long.")
+    ] = None,
+    from_disk: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write the preset's weights here once, and load them from there."),
+    ] = None,
+    peer: Annotated[
+        str | None, Option(metavar="NAME", help=f"Also time a peer: {' or '.join(PEERS)}.")
+    ] = None,
+    profile: Annotated[
+        Path | None, Option(metavar="FILE", help="Write a Chrome trace of one request.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    loading: dict[str, Any],
+) -> None:
+    """Measure speed and memory: one 1024x768 photo and a short question."""
+    settings = Settings(
+        preset=preset,
+        loading=loading,
+        runs=runs,
+        max_tokens=max_tokens,
+        sampled=sampled,
+        schema=schema,
+        http=http,
+        requests=requests,
+        from_disk=from_disk,
+        peer=peer,
+        profile=profile,
+    )
+    result = run_benchmark(settings, progress=lambda figures: print_note(as_line(figures)))
+    if as_json:
+        print_json(result)
+    else:
+        print_piece(as_table(result) + "\n")
+    for part, error in result["errors"].items():
+        print_error(f"{part} could not be measured: {error}")
+    if result["errors"]:
+        raise typer.Exit(1)
