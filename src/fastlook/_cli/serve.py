@@ -1,0 +1,86 @@
+"""`fastlook serve`: the OpenAI protocol, and a page to try the model in."""
+
+import gc
+import re
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+import fastlook
+from fastlook._cli.flags import with_load_flags
+from fastlook._cli.terminal import print_note
+from fastlook._errors import FastlookWarning, InputError
+from fastlook._server.settings import Settings
+
+
+@with_load_flags
+def serve(
+    *,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 picks a free port.")] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="FASTLOOK_API_KEY", help="The key that clients must send."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ORIGIN", help="Let web pages from here call the server, or '*'. May be repeated."
+        ),
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="With no key, also answer to this name, or '*'. May be repeated."),
+    ] = None,
+    allow_image_urls: Annotated[
+        bool, typer.Option("--allow-image-urls", help="Fetch images from public http and https URLs.")
+    ] = False,
+    max_queue: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Most answers waiting or running. More get status 429.")
+    ] = Settings.max_queue,
+    max_body_bytes: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Largest request. Larger ones get status 413.")
+    ] = Settings.max_body_bytes,
+    loading: dict[str, Any],
+) -> None:
+    """Serve the OpenAI protocol, and a page to try the model in."""
+    from fastlook._server.app import create_app
+    from fastlook._server.running import exposure_warning, listen, serve_until_stopped, url_of
+
+    settings = Settings(
+        api_key=_checked_key(api_key),
+        allow_origins=tuple(map(_checked_origin, allow_origin or ())),
+        allow_hosts=(host, *map(_checked_host, allow_host or ())),
+        allow_image_urls=allow_image_urls,
+        max_queue=max_queue,
+        max_body_bytes=max_body_bytes,
+    )
+    with listen(host, port) as listener:
+        if warning := exposure_warning(listener.getsockname()[0], settings.api_key):
+            warnings.warn(warning, FastlookWarning, stacklevel=1)
+        with fastlook.load(**loading) as model:
+            app, url = create_app(model, settings), url_of(listener)
+            gc.freeze()  # otherwise a full collection walks all of torch's objects in the middle of an answer
+            ready = f"Serving {model.name} at {url} (OpenAI base URL: {url}/v1)"
+            serve_until_stopped(app, listener, lambda: print_note(ready))
+
+
+def _checked_key(key: str | None) -> str | None:
+    """An empty key is usually an unset shell variable, and must not leave the server open."""
+    if key is not None and not re.fullmatch(r"[!-~]+", key):
+        raise InputError("--api-key must be one or more ASCII characters, with no spaces.", "api_key")
+    return key
+
+
+def _checked_origin(origin: str) -> str:
+    origin = origin.lower().removesuffix("/")
+    if not re.fullmatch(r"\*|null|[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+        raise InputError(f"--allow-origin {origin!r} is not like https://app.example:3000.", "allow_origin")
+    return origin
+
+
+def _checked_host(name: str) -> str:
+    if not re.fullmatch(r"\*|[\w.-]+", name):
+        raise InputError(f"--allow-host {name!r} must be a host name, with no scheme or port.", "allow_host")
+    return name

@@ -1,0 +1,109 @@
+// Talking to the server. Paths are relative, so the page also works under a proxy's prefix.
+
+const $ = (id) => document.getElementById(id);
+const KEY_STORE = "fastlook.key.v1";
+
+function showNotice(text) {
+  $("notice").textContent = text;
+  $("notice").hidden = !text;
+}
+
+// Resolves to whether a key was entered.
+function askForKey() {
+  $("wrong-key").hidden = !sessionStorage.getItem(KEY_STORE);
+  $("key").value = "";
+  $("key-dialog").showModal();
+  return new Promise((resolve) => {
+    let entered = false;
+    $("key-form").onsubmit = () => {
+      sessionStorage.setItem(KEY_STORE, $("key").value.trim());
+      entered = true;
+    };
+    $("key-dialog").addEventListener("close", () => resolve(entered), { once: true });
+  });
+}
+
+async function call(path, options = {}) {
+  const key = sessionStorage.getItem(KEY_STORE);
+  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(path, { ...options, headers }).catch((error) => {
+    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+  });
+  if (response.ok) return response;
+  if (response.status === 401 && (await askForKey())) return call(path, options);
+  const body = await response.json().catch(() => null);
+  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+}
+
+async function* readEvents(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const events = (unfinished + read.value).split("\n\n");
+    unfinished = events.pop();
+    for (const event of events) {
+      const data = event.slice("data: ".length);
+      if (data === "[DONE]") return;
+      yield JSON.parse(data);
+    }
+  }
+  throw new Error("The connection closed before the answer ended.");
+}
+
+// Streams an answer into `progress`, calling `onChange` as it grows. Times are as this browser sees them.
+async function streamAnswer(request, signal, progress, onChange) {
+  const body = JSON.stringify({ ...request, stream: true, stream_options: { include_usage: true } });
+  const started = performance.now();
+  let firstAt;
+  let pieces = 0;
+  for await (const chunk of readEvents(await call("v1/chat/completions", { method: "POST", body, signal }))) {
+    if (chunk.error) throw new Error(chunk.error.message);
+    const now = performance.now();
+    const [choice] = chunk.choices;
+    if (choice?.delta.content) {
+      firstAt ??= now;
+      pieces += 1;
+      progress.text += choice.delta.content;
+      progress.firstMs = firstAt - started;
+    }
+    progress.finishReason ??= choice?.finish_reason;
+    progress.usage = chunk.usage;
+    // Pieces stand in for tokens until the true count arrives. Too short a span gives no fair rate.
+    const tokens = chunk.usage?.completion_tokens ?? pieces;
+    if (tokens > 1 && now - firstAt >= 10) progress.rate = ((tokens - 1) * 1000) / (now - firstAt);
+    onChange();
+  }
+}
+
+function requestFor(messages) {
+  const system = $("system").value.trim();
+  const number = (id) => ($(id).value === "" ? null : Number($(id).value));
+  return {
+    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
+    temperature: number("temperature"),
+    max_tokens: number("max-tokens"),
+  };
+}
+
+function userMessage(text, imageUrls, detail) {
+  const images = imageUrls.map((url) => ({ type: "image_url", image_url: { url, detail } }));
+  return { role: "user", content: [...images, { type: "text", text }] };
+}
+
+const formatTime = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
+const formatRate = (rate) => rate.toFixed(rate < 100 ? 1 : 0);
+
+async function showModel() {
+  try {
+    const [model] = (await (await call("v1/models")).json()).data;
+    $("model").textContent = model.id.split("/").filter(Boolean).pop();
+    $("model").title = model.id;
+    $("model").classList.add("ready");
+    document.body.classList.toggle("blind", !model.supports_images);
+  } catch (error) {
+    $("model").textContent = "Not connected";
+    showNotice(error.message);
+  }
+}
+
+showModel();

@@ -1,0 +1,77 @@
+"""/v1/completions: continue raw text."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from fastlook._errors import InputError
+from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
+from fastlook._server.protocol.job import Choice, Job
+from fastlook._server.protocol.options import common_options, for_choice
+from fastlook._server.protocol.requests import TextRequest
+
+if TYPE_CHECKING:
+    from fastlook import Answer, Model, Piece, TokenLogprob
+
+
+def plan_text(body: bytes, model: "Model") -> Job:
+    request = TextRequest.read(body)
+    if request.echo and request.logprobs is not None:
+        raise InputError("echo cannot be used with logprobs, since prompt tokens are not scored.", "echo")
+    options = common_options(request)
+    options.update({"raw": True, "logprobs": request.logprobs})
+    envelope = Envelope(request, model.name, id_prefix="cmpl", kind="text_completion")
+    choices: list[Choice] = []
+    for prompt in request.prompt:
+        for index in range(request.n):
+            writer = TextWriter(envelope, len(choices), prompt, echo=request.echo)
+            choices.append(Choice(prompt, for_choice(options, index), writer))
+    return Job(choices, (), request.stream, envelope, {"images": "prompt", "json_schema": "response_format"})
+
+
+class TextWriter:
+    def __init__(self, envelope: Envelope, index: int, prompt: str, *, echo: bool) -> None:
+        self._envelope = envelope
+        self._index = index
+        self._echoed = prompt if echo else ""
+        self._offset = len(prompt)
+        self._template = envelope.template(self._choice(TEXT_SLOT))
+
+    def opening(self) -> bytes:
+        return self._template.fill(self._echoed) if self._echoed else b""
+
+    def piece(self, piece: "Piece") -> bytes:
+        if not piece.logprobs:
+            return self._template.fill(piece)
+        return self._envelope.chunk(self._choice(piece, piece.logprobs))
+
+    def closing(self, answer: "Answer") -> bytes:
+        return self._envelope.chunk(self._choice("", finish_reason=answer.finish_reason))
+
+    def whole(self, answer: "Answer") -> dict[str, Any]:
+        return self._choice(self._echoed + answer.text, answer.logprobs or (), answer.finish_reason)
+
+    def _choice(
+        self, text: str, tokens: Sequence["TokenLogprob"] = (), finish_reason: str | None = None
+    ) -> dict[str, Any]:
+        logprobs = self._logprobs(tokens) if tokens else None
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _logprobs(self, tokens: Sequence["TokenLogprob"]) -> dict[str, Any]:
+        offsets = []
+        for token in tokens:
+            offsets.append(self._offset)
+            self._offset += len(token.text)
+        return {
+            "tokens": [token.text for token in tokens],
+            "token_logprobs": [finite(token.logprob) for token in tokens],
+            "top_logprobs": [_best_by_text(token) for token in tokens],
+            "text_offset": offsets,
+        }
+
+
+def _best_by_text(token: "TokenLogprob") -> dict[str, float]:
+    """Tokens that are parts of characters can share a text. The likeliest keeps it."""
+    best: dict[str, float] = {}
+    for other in (*token.top, token):
+        best.setdefault(other.text, finite(other.logprob))
+    return best
