@@ -196,7 +196,7 @@ def _hub_errors(name: str) -> Iterator[None]:
         ) from error
     except errors.OfflineModeIsEnabled as error:
         raise LoadError(
-            f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set. Unset it to download the model."
+            f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
         ) from error
     except Exception as error:  # the Hub's HTTP library, and so its errors, differ between versions
         if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):

@@ -45,8 +45,8 @@ def open_tower(given: Location | None, settings: Mapping[str, Any], llm: WeightS
     raw = metadata.read_config(files)
     if raw.get("model_type") not in _TOWERS:
         raise LoadError(
-            f"The vision tower {files.name} has model_type {raw.get('model_type')!r}, which is not supported. "
-            "Pass a CLIP or SigLIP model."
+            f"The vision tower {files.name} has model_type {raw.get('model_type')!r}, "
+            "which is not supported. Pass a CLIP or SigLIP model."
         )
     config = metadata.parse_config(raw, files.name)
     own = FileSource(files)
@@ -109,6 +109,7 @@ def open_projector(given: Location) -> Projector:
         "multi_modal_projector.linear_1.": (source, f"{first[1]}{first[2]}."),
         "multi_modal_projector.linear_2.": (source, str(second)),
     }
-    routes |= {"image_newline": (source, name) for name in names if name.endswith("image_newline")}
+    if newline := next((name for name in names if name.endswith("image_newline")), None):
+        routes["image_newline"] = source, newline
     settings = files.json("config.json")
     return Projector(settings if "mm_vision_tower" in settings else {}, routes)

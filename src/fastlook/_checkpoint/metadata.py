@@ -1,10 +1,12 @@
 """Configs, tokenizers and chat templates, parsed by transformers with none of its model code."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fastlook._checkpoint.files import VOCABULARY_FILES, Files
+from fastlook._checkpoint.quick_import import import_transformers
 from fastlook._errors import LoadError
 
 if TYPE_CHECKING:
@@ -22,6 +24,7 @@ def read_config(files: Files) -> dict[str, Any]:
 
 def parse_config(raw: Mapping[str, Any], name: str) -> "PreTrainedConfig":
     """Fills in defaults and renames old keys. `auto_map` is never followed."""
+    import_transformers()
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
     kind = raw.get("model_type")
@@ -30,10 +33,15 @@ def parse_config(raw: Mapping[str, Any], name: str) -> "PreTrainedConfig":
             f"{name} has model_type {kind!r}, which is not supported, and fastlook runs no code from a "
             "checkpoint. See docs/models.md for the models that work."
         )
+    # Some releases warn of token ids in default configs that they build along the way.
+    log = logging.getLogger("transformers.configuration_utils")
+    log.addFilter(_is_not_about_token_ids)
     try:
         return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(raw)))
     except Exception as error:  # validators raise errors of many types
         raise LoadError(f"config.json of {name} is not valid: {_one_line(error)}") from error
+    finally:
+        log.removeFilter(_is_not_about_token_ids)
 
 
 def read_tokenizer(files: Files, config: "PreTrainedConfig") -> "PreTrainedTokenizerFast":
@@ -74,6 +82,10 @@ def read_template(files: Files, tokenizer: "PreTrainedTokenizerFast") -> str | N
     if isinstance(template, dict):
         template = template.get("default")
     return template or None
+
+
+def _is_not_about_token_ids(record: logging.LogRecord) -> bool:
+    return "within the vocabulary" not in record.getMessage()
 
 
 def _one_line(error: Exception) -> str:

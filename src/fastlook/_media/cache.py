@@ -5,6 +5,8 @@ import threading
 from collections import OrderedDict
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
 
 from fastlook._limits import Limits
 from fastlook._media.encoded import Encoded
@@ -12,6 +14,7 @@ from fastlook._media.picture import Picture
 from fastlook._media.reading import ImageSource, decode, gather, warn_of_other_pages
 
 _ENTRY_BYTES = 1024  # bookkeeping, which bounds the number of tiny images
+_STRIP_PIXELS = 2**15
 
 
 class PictureReader:
@@ -30,7 +33,7 @@ class PictureReader:
             return self._read_encoded(gathered)
         decoded = decode(gathered, None, self._limits)
         warn_of_other_pages(decoded.label, decoded.pages)
-        pixels = np.asarray(decoded.image)
+        pixels = _pixels(decoded.image)
         return Picture(pixels, _digest(b"pixels %d %d " % decoded.image.size, pixels.data))
 
     def clear(self) -> None:
@@ -46,7 +49,7 @@ class PictureReader:
                 self._recent.move_to_end(digest)
         if entry is None:
             decoded = decode(encoded, None, self._limits)
-            entry = Picture(np.asarray(decoded.image), digest), decoded.pages
+            entry = Picture(_pixels(decoded.image), digest), decoded.pages
             self._remember(*entry)
         warn_of_other_pages(encoded.label, entry[1])
         return entry[0]
@@ -59,6 +62,17 @@ class PictureReader:
             self._bytes += _cost(picture)
             while self._bytes > self._capacity:
                 self._bytes -= _cost(self._recent.popitem(last=False)[1][0])
+
+
+def _pixels(image: Image.Image) -> NDArray[np.uint8]:
+    """In strips that stay in the CPU's cache. `np.asarray` makes two whole copies, and holds the GIL."""
+    width, height = image.size
+    pixels = np.empty((height, width, 3), np.uint8)
+    step = max(_STRIP_PIXELS // width, 1)
+    for top in range(0, height, step):
+        strip = pixels[top : top + step]
+        strip.data.cast("B")[:] = image.crop((0, top, width, top + len(strip))).tobytes()
+    return pixels
 
 
 def _cost(picture: Picture) -> int:
