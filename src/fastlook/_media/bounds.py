@@ -3,6 +3,8 @@
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
 
+_LONGEST_SIDE = 1_000_000  # decoders and resizers spend far more on a row or column than on a pixel
+
 
 def check_bytes(count: int, label: str, limits: Limits) -> None:
     if count > limits.max_image_bytes:
@@ -20,6 +22,11 @@ def check_pixels(width: int, height: int, label: str, limits: Limits) -> None:
         raise LimitError(
             f"{label} is {width:,}×{height:,} pixels, more than the limit of {limits.max_image_pixels:,}. "
             "Shrink it, or raise max_image_pixels.",
+            "images",
+        )
+    if max(width, height) > _LONGEST_SIDE:
+        raise LimitError(
+            f"{label} is {width:,}×{height:,} pixels, and no side may exceed {_LONGEST_SIDE:,}. Shrink it.",
             "images",
         )
 

@@ -12,6 +12,7 @@ from urllib.parse import unquote, unquote_to_bytes
 from fastlook._errors import InputError
 from fastlook._limits import Limits
 from fastlook._media.bounds import check_bytes
+from fastlook._media.locks import lock_for
 
 _CHUNK_BYTES = 4 * 2**20
 _LABEL_CHARACTERS = 200
@@ -55,7 +56,8 @@ def _read(source: Any, limits: Limits) -> Encoded:
         return _read_path(os.fsdecode(source), limits)
     if callable(getattr(source, "read", None)):
         name = getattr(source, "name", None)
-        return _read_file(source, label_of(name) if isinstance(name, str) else "The image", limits)
+        with lock_for(source):
+            return _read_file(source, label_of(name) if isinstance(name, str) else "The image", limits)
     raise InputError(
         "An image is a path, a URL, bytes, a binary file, a PIL image or an array, "
         f"not {type(source).__name__}.",

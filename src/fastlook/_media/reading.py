@@ -2,7 +2,6 @@
 
 import operator
 import os
-import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ from fastlook._media import formats
 from fastlook._media.arrays import from_array, is_array
 from fastlook._media.bounds import check_page, check_pixels
 from fastlook._media.encoded import Encoded, label_of, read_encoded
+from fastlook._media.locks import lock_for
 from fastlook._media.normalizing import normalize
 
 if TYPE_CHECKING:
@@ -26,9 +26,6 @@ if TYPE_CHECKING:
 ImageSource: TypeAlias = Union[
     str, os.PathLike[str], bytes, bytearray, memoryview, IO[bytes], Image.Image, np.ndarray, "Tensor"
 ]
-
-# A caller may give one PIL image to many requests, and Pillow decodes it on first use with no lock.
-_IMAGE_LOCKS = tuple(threading.Lock() for _ in range(61))
 
 
 @dataclass(frozen=True)
@@ -141,7 +138,7 @@ def _page_number(page: Any) -> int | None:
 def _opened(image: Image.Image) -> Iterator[str]:
     name = getattr(image, "filename", None)
     label = label_of(os.fsdecode(name)) if name else "The PIL image"
-    with _IMAGE_LOCKS[id(image) % len(_IMAGE_LOCKS)]:
+    with lock_for(image):
         if getattr(image, "tile", None) and getattr(image, "fp", None) is None:
             raise InputError(f"{label} was closed before it was read. Call its load() first.", "images")
         with _decoding(label, image.format or "image"):

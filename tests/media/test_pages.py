@@ -1,0 +1,93 @@
+import io
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image, TiffImagePlugin
+
+from fastlook import FastlookWarning, InputError, read_image
+from fastlook._media.reading import count_pages
+from tests.media.pictures import encode, pages, upright
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def level(image):
+    return image.getpixel((image.width // 2, image.height // 2))[0]
+
+
+def pdf(box, content, page=b""):
+    return (
+        b"%%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj\n"
+        b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
+        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 %d %d]/Contents 4 0 R%s>>endobj\n"
+        b"4 0 obj<</Length %d>>stream\n%s\nendstream endobj\ntrailer<</Root 1 0 R>>"
+    ) % (*box, page, len(content), content)
+
+
+@pytest.mark.parametrize("format", ["TIFF", "PDF"])
+def test_page_chooses(format):
+    data = pages(format)
+    assert count_pages(data) == 3
+    assert [level(read_image(data, page=page)) for page in (1, 2, 3)] == [30, 120, 220]
+    with pytest.raises(InputError, match="no page 4: it has 3 pages"):
+        read_image(data, page=4)
+
+
+@pytest.mark.parametrize("format", ["TIFF", "PDF"])
+def test_without_page_the_first_is_used_and_the_rest_are_named(format, tmp_path):
+    (tmp_path / "scan").write_bytes(pages(format))
+    with pytest.warns(FastlookWarning, match="scan' has 3 pages.*pages 2 to 3 are left out"):
+        assert level(read_image(tmp_path / "scan")) == 30
+
+
+def test_a_pil_image_is_read_where_it_stands_and_left_there():
+    image = Image.open(io.BytesIO(pages("TIFF")))
+    with pytest.warns(FastlookWarning, match="3 pages"):
+        assert level(read_image(image)) == 30
+    image.seek(1)
+    assert [level(read_image(image, page=page)) for page in (None, 3, None)] == [120, 220, 120]
+    assert count_pages(image) == 3
+    assert image.tell() == 1
+
+
+def test_a_thumbnail_is_not_a_page():
+    buffer = io.BytesIO()
+    with TiffImagePlugin.AppendingTiffWriter(buffer) as tiff:
+        for side, kind in [(8, 1), (64, 0)]:
+            Image.new("L", (side, side)).save(tiff, "TIFF", tiffinfo={254: kind})
+            tiff.newFrame()
+    assert count_pages(buffer) == 1
+    assert read_image(buffer).size == (64, 64)
+
+
+def test_other_images_have_one_page():
+    for source in (pages("GIF"), encode(upright(), "JPEG"), upright()):
+        assert count_pages(source) == 1
+        with pytest.raises(InputError, match=r"it has 1 page\."):
+            read_image(source, page=2)
+
+
+@pytest.mark.parametrize("page", [0, -1, 1.0, "1", True])
+def test_a_bad_page_is_refused_by_name(page):
+    with pytest.raises(InputError, match="counts from 1") as caught:
+        read_image(pages("TIFF"), page=page)
+    assert caught.value.param == "page"
+
+
+def test_a_pdf_is_drawn_upright_on_white_at_200_dpi():
+    red_bottom = b"1 0 0 rg 0 0 612 100 re f"
+    image = read_image(pdf((612, 792), red_bottom))
+    assert (image.size, image.getpixel((9, 2190)), level(image)) == ((1700, 2200), (255, 0, 0), 255)
+    turned = read_image(pdf((612, 792), red_bottom, b"/Rotate 90"))
+    assert (turned.size, turned.getpixel((9, 9))) == ((2200, 1700), (255, 0, 0))
+
+
+def test_a_poster_is_drawn_smaller():
+    assert read_image(pdf((14400, 900), b"")).size == (4096, 256)
+
+
+def test_pdfs_can_be_read_from_many_threads():
+    data = pages("PDF")
+    with ThreadPoolExecutor(8) as pool:
+        levels = pool.map(lambda turn: level(read_image(data, page=turn % 3 + 1)), range(60))
+    assert list(levels) == [30, 120, 220] * 20
