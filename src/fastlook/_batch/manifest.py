@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
+from urllib.parse import unquote
 
 from fastlook._batch.json_lines import parse_json
 from fastlook._errors import FastlookWarning, InputError
@@ -114,7 +115,7 @@ def _table_records(head: list[str], rest: Iterable[str]) -> Iterator[_Record]:
             cells = [cell.replace("\r\n", "\n").strip() for cell in cells]
             if any(cells[len(names) :]):
                 raise InputError(
-                    f"line {number} has more cells than the header. Put quotes around text with {delimiter!r}."
+                    f"line {number} has more cells than the header. Quote text that holds {delimiter!r}."
                 )
             if any(cells) and cells != header:  # joined files repeat the header
                 padded = zip(names, header, itertools.chain(cells, itertools.repeat("")), strict=False)
@@ -172,6 +173,8 @@ def _locate(image: str, folder: Path) -> str:
     """Paths start at the manifest's folder. One that is not there is tried as other systems write it."""
     if is_url(image):
         return image
+    if image.lower().startswith("file://"):
+        image = unquote(image[7:].removeprefix("localhost"), errors="surrogateescape")
     written = os.path.expanduser(image)  # noqa: PTH111  (pathlib raises on a name such as ~draft.jpg)
     slashed = written.replace("\\", "/")
     spellings = [written, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]

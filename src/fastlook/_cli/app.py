@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from fastlook._cli.ask import ask
+from fastlook._cli.batch import BatchCommand, batch
 from fastlook._cli.bench import bench
 from fastlook._cli.chat import chat
 from fastlook._cli.evaluate import evaluate
@@ -39,6 +40,7 @@ def _root(
 
 app.command()(ask)
 app.command()(chat)
+app.command(cls=BatchCommand)(batch)
 app.command()(serve)
 app.command()(quantize)
 app.command("eval")(evaluate)

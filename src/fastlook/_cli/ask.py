@@ -16,7 +16,7 @@ from fastlook._engine.options import Options
 def ask(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The question.")],
     images: Annotated[
-        list[str] | None, typer.Argument(metavar="[IMAGE]...", help="Paths or URLs.", show_default=False)
+        list[str] | None, typer.Argument(metavar="IMAGE", help="Paths or URLs.", show_default=False)
     ] = None,
     *,
     as_json: Annotated[bool, typer.Option("--json", help="Print the answer's fields as JSON.")] = False,

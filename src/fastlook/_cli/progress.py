@@ -1,0 +1,53 @@
+"""A batch job's progress, rate and time left on stderr."""
+
+import sys
+from typing import TYPE_CHECKING, Self
+
+from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from fastlook._batch.job import Tally
+
+_LOG_SECONDS = 10
+_FIGURES = "{n_fmt}/{total_fmt}{postfix}, {rate_noinv_fmt}, {remaining} left"
+
+
+class BatchProgress:
+    """A bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self) -> None:
+        self._bar: tqdm | None = None
+
+    def show(self, tally: "Tally") -> None:
+        failures = f"{tally.failed} failed"
+        if self._bar is None:
+            on_terminal = sys.stderr.isatty()
+            self._bar = (tqdm if on_terminal else _Log)(
+                total=tally.total,
+                initial=tally.done,
+                postfix=failures,
+                unit=" images",
+                bar_format="{percentage:3.0f}% |{bar}| " + _FIGURES if on_terminal else _FIGURES,
+                mininterval=0.2 if on_terminal else _LOG_SECONDS,
+                miniters=1,
+                smoothing=0,  # answers come in bursts, so only the mean rate says much
+            )
+        self._bar.set_postfix_str(failures, refresh=False)
+        self._bar.update(tally.done - self._bar.n)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class _Log(tqdm):
+    def display(self, *_: object, **__: object) -> None:
+        print(self, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if not self.disable:
+            self.display()
+            self.disable = True
