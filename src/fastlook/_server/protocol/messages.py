@@ -19,7 +19,7 @@ def rebuild_messages(messages: Sequence[Message]) -> tuple[list[dict[str, Any]],
 
 def _message(message: Message, where: str, links: list[ImageLink]) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
-        raise InputError(f"{where} has no content.", f"{where}.content")
+        raise InputError(f"{where}.content is missing.", f"{where}.content")
     parts = [_part(part, f"{where}.content[{i}]", links) for i, part in enumerate(message.content or ())]
     return {
         "role": message.role,
@@ -34,7 +34,7 @@ def _part(part: Part, where: str, links: list[ImageLink]) -> dict[str, Any]:
     if part.type in ("text", "refusal"):
         text = part.text if part.type == "text" else part.refusal
         if text is None:
-            raise InputError(f"{where} has no {part.type}.", f"{where}.{part.type}")
+            raise InputError(f"{where}.{part.type} is missing.", f"{where}.{part.type}")
         return {"type": "text", "text": text}
     url = part.image_url.url if part.image_url else part.image or part.url
     if not url:

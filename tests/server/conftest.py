@@ -1,0 +1,46 @@
+import shutil
+
+import pytest
+
+import fastlook
+from tests.server.harness import KEY, client_for, serving, serving_process
+from tests.support.checkpoints import tiny_checkpoint
+
+TOOLS_TEMPLATE = "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join(', ') }}{% endif %}"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """A tiny vision model whose template has tools."""
+    folder = shutil.copytree(tiny_checkpoint("llava_next"), tmp_path_factory.mktemp("served") / "tiny")
+    template = folder / "chat_template.jinja"
+    template.write_text(TOOLS_TEMPLATE + template.read_text())
+    return folder
+
+
+@pytest.fixture(scope="session")
+def model(checkpoint):
+    with fastlook.load(checkpoint, device="cpu") as loaded:
+        yield loaded
+
+
+@pytest.fixture(scope="session")
+def http(model):
+    """A client of a server in this process, with the default settings."""
+    with serving(model) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def server(checkpoint, tmp_path_factory):
+    """A real server process. It has a key, given through the environment."""
+    log = tmp_path_factory.mktemp("server") / "log"
+    with serving_process(checkpoint, log, FASTLOOK_API_KEY=KEY) as running:
+        yield running
+        assert "Traceback" not in log.read_text()
+
+
+@pytest.fixture(scope="session")
+def server_http(server):
+    with client_for(server.url, headers={"Authorization": f"Bearer {KEY}"}) as client:
+        yield client

@@ -1,0 +1,124 @@
+"""Disconnects, a full queue, a dying engine, shutdown and metrics."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
+
+import pytest
+
+import fastlook
+from fastlook._engine.loop import Loop
+from tests.server.harness import (
+    CHAT,
+    ENDLESS,
+    SHORT,
+    about,
+    client_for,
+    data_url,
+    error_of,
+    events,
+    is_idle,
+    metrics,
+    picture,
+    serving,
+    serving_process,
+    wait_until,
+)
+
+
+def begin(http, request):
+    """Sends a request, and leaves its answer unread."""
+    connection = HTTPConnection(http.base_url.host, http.base_url.port, timeout=60)
+    connection.request("POST", CHAT, json.dumps(request))
+    return closing(connection)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_disconnects_stops_its_answers(http, model, stream):
+    endless = ENDLESS | {"stream": stream, "n": 2}
+    before, closed = (
+        model.stats().generated_tokens,
+        metrics(http).get(f"fastlook_requests_total {CHAT} 499", 0),
+    )
+    with begin(http, endless):
+        wait_until(lambda: model.stats().running == 2)
+    wait_until(lambda: is_idle(http))
+    assert model.stats().generated_tokens - before < endless["max_tokens"]
+    assert metrics(http)[f"fastlook_requests_total {CHAT} 499"] == closed + 1
+
+
+def test_tokens_arrive_while_the_answer_still_runs(http, model):
+    with http.stream("POST", CHAT, json=ENDLESS | {"stream": True}) as response:
+        lines = response.iter_lines()
+        next(line for line in lines if '"delta":{"content"' in line)
+        assert model.stats().running == 1
+    wait_until(lambda: is_idle(http))
+
+
+def test_a_full_queue_is_429_until_a_place_is_free(model):
+    with serving(model, max_queue=3) as http:
+        with begin(http, ENDLESS | {"n": 2}):
+            wait_until(lambda: model.stats().running == 2)
+            assert metrics(http)["fastlook_queue_length"] == 2
+            refused = http.post(CHAT, json=SHORT | {"n": 2})
+            assert (error_of(refused, 429)["type"], refused.headers["retry-after"]) == (
+                "rate_limit_error",
+                "1",
+            )
+            assert http.post(CHAT, json=SHORT).status_code == 200
+        wait_until(lambda: is_idle(http))
+        assert http.post(CHAT, json=SHORT | {"n": 3}).status_code == 200
+        assert error_of(http.post(CHAT, json=SHORT | {"n": 4}), 400)["param"] == "n"
+
+
+def test_when_the_engine_dies_every_request_is_told_and_health_fails(checkpoint, monkeypatch):
+    def die(_):
+        raise RuntimeError("a planted fault")
+
+    with (
+        fastlook.load(checkpoint, device="cpu") as model,
+        serving(model) as http,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert http.get("/health").json() == {"status": "ok"}
+        whole = pool.submit(http.post, CHAT, json=ENDLESS)
+        with http.stream("POST", CHAT, json=ENDLESS | {"stream": True}) as response:
+            wait_until(lambda: model.stats().running == 2)
+            monkeypatch.setattr(Loop, "turn", die)
+            assert events(response.read().decode())[-1]["error"]["code"] == "engine_stopped"
+        for failed in (whole.result(), http.get("/health"), http.post(CHAT, json=SHORT)):
+            assert error_of(failed, 503)["code"] == "engine_stopped"
+        assert metrics(http)["fastlook_engine_healthy"] == 0
+
+
+def test_sigterm_lets_a_running_answer_finish(checkpoint, tmp_path):
+    request = ENDLESS | {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
+    with serving_process(checkpoint, tmp_path / "log") as server, client_for(server.url) as http:
+        with http.stream("POST", CHAT, json=request) as response:
+            server.process.send_signal(signal.SIGTERM)
+            assert events(response.read().decode())[-1]["usage"]["completion_tokens"] == 200
+        assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log.read_text()
+        assert "warning" not in server.log.read_text()
+
+
+def test_metrics_count_what_happened(http):
+    before = metrics(http)
+    usages = [
+        http.post(
+            CHAT, json=ENDLESS | {"messages": about(data_url(picture(77)), text), "max_tokens": 3}
+        ).json()["usage"]
+        for text in ("What is this?", "And now?")
+    ]
+    http.post(CHAT, json={})
+    change = {
+        name.removeprefix("fastlook_"): value - before.get(name, 0) for name, value in metrics(http).items()
+    }
+    assert (change[f"requests_total {CHAT} 200"], change[f"requests_total {CHAT} 400"]) == (2, 1)
+    assert change["first_token_seconds_count"] == change["decode_tokens_per_second_count"] == 2
+    assert (change["generated_tokens_total"], change["image_cache_misses_total"]) == (6, 1)
+    assert (
+        change["cached_tokens_total"] == sum(u["prompt_tokens_details"]["cached_tokens"] for u in usages) > 0
+    )
