@@ -17,7 +17,7 @@ def _llama(base: DecoderConfig, text: Any) -> DecoderConfig:
 
 
 def _mistral(base: DecoderConfig, text: Any) -> DecoderConfig:
-    return replace(base, windows=(text.sliding_window,) * base.layers)
+    return replace(base, windows=_windows_by_layer(text, usual="sliding_attention"))
 
 
 def _qwen2(base: DecoderConfig, text: Any) -> DecoderConfig:
@@ -29,8 +29,8 @@ def _qwen3(base: DecoderConfig, text: Any) -> DecoderConfig:
     return replace(base, windows=_windows_by_layer(text), qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
-def _windows_by_layer(text: Any) -> tuple[int | None, ...]:
-    kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+def _windows_by_layer(text: Any, usual: str = "full_attention") -> tuple[int | None, ...]:
+    kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
     return tuple(text.sliding_window if kind == "sliding_attention" else None for kind in kinds)
 
 

@@ -1,0 +1,304 @@
+"""Every family against transformers, through the engine's prefill and cached decoding."""
+
+import functools
+import json
+import shutil
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._engine.streams import Stream, final_answer
+from fastlook._engine.tracing import trace_logits
+from fastlook._ops.reference import Ops
+from fastlook._runtime.job import Trace
+from tests.models.loading import load_model, opened, read_json
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, save_checkpoint, tiny_checkpoint
+from tests.support.oracle import random_image, reference_inputs, reference_logits, reference_model
+
+TOLERANCE = 1e-3
+QUESTION = "What is the weather like there, and is the café open?"
+FORCED = [40, 41, 77, 200, 13, 99]
+WIDE, TALL = random_image(250, 170), random_image(90, 200)
+QWEN_FAMILIES = [family for family in VISION_FAMILIES if family.startswith("qwen")]
+
+
+class WatchedOps(Ops):
+    """Records the steps, and holds them back while `running` is clear."""
+
+    def __init__(self, device, dtype):
+        super().__init__(device, dtype)
+        self.steps = []
+        self.running = threading.Event()
+        self.running.set()
+
+    def attend(self, qkv, attention, cache, step):
+        assert self.running.wait(60)
+        self.steps.append((step.tables[: step.short_rows].tolist(), step.long_runs))
+        return super().attend(qkv, attention, cache, step)
+
+
+@pytest.fixture(scope="module")
+def model_of():
+    with ExitStack() as models:
+        yield functools.cache(lambda family: models.enter_context(load_model(opened(family), ops=WatchedOps)))
+
+
+def error_of(logits, folder, prompt, images=None, forced=FORCED):
+    return (logits - reference_logits(folder, prompt, images, forced=forced)).abs().max().item()
+
+
+def traced_error(model, folder, images):
+    return error_of(trace_logits(model, QUESTION, images, forced=FORCED), folder, QUESTION, images)
+
+
+def start_trace(model, prompt, images, forced):
+    trace = Trace(list(forced))
+    options = {"max_tokens": len(forced), "ignore_eos": True}
+    return Stream(model._starter(prompt, images, options, trace=trace)), trace
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_alone(family, model_of):
+    model, folder = model_of(family), tiny_checkpoint(family)
+    assert (
+        model._prompts.build(QUESTION, None).token_ids
+        == reference_inputs(folder, QUESTION)["input_ids"][0].tolist()
+    )
+    assert traced_error(model, folder, None) < TOLERANCE
+
+
+@pytest.mark.parametrize("images", [[WIDE], [TALL, WIDE, random_image(60, 60)]], ids=["one", "several"])
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_images(family, images, model_of):
+    model, folder = model_of(family), tiny_checkpoint(family)
+    prompt, inputs = model._prompts.build(QUESTION, images), reference_inputs(folder, QUESTION, images)
+    assert prompt.token_ids == inputs["input_ids"][0].tolist()
+    positions = np.tile(np.arange(len(prompt.token_ids)), (3, 1))
+    if family in QWEN_FAMILIES:
+        del inputs["pixel_values"]
+        positions = reference_model(folder).model.get_rope_index(**inputs)[0][:, 0]
+    assert prompt.positions.tolist() == positions.tolist()
+    assert traced_error(model, folder, images) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_follow_up_from_the_prefix_cache(family, model_of):
+    model = model_of(family)
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}]
+    first = model.generate(messages, [TALL], max_tokens=1)
+    messages += [{"role": "assistant", "content": "Rain."}, {"role": "user", "content": "And tomorrow?"}]
+    stream, trace = start_trace(model, messages, [TALL], FORCED)
+    assert final_answer(stream).cached_tokens > first.prompt_tokens - 16
+    assert error_of(torch.stack(trace.logits), tiny_checkpoint(family), messages, [TALL]) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_prefill_chunk_that_ends_inside_an_image(family):
+    model = load_model(opened(family), ops=WatchedOps, chunk_rows=16)
+    ops, images = model._runner.ops, [WIDE, TALL]
+    ops.steps.clear()
+    assert traced_error(model, tiny_checkpoint(family), images) < TOLERANCE
+    ends = {run.cached + run.rows for _, runs in ops.steps for run in runs}
+    for image in model._prompts.build(QUESTION, images).images:
+        assert any(image.rows[0] < end <= image.rows[-1] for end in ends)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_two_requests_with_different_position_offsets_in_one_batch(family, model_of):
+    model, forced = model_of(family), FORCED * 2
+    model.clear_caches()
+    ops = model._runner.ops
+    ops.running.clear()
+    ops.steps.clear()
+    requests = [(QUESTION, [WIDE]), ("And this?", [TALL])]
+    started = [start_trace(model, *request, forced) for request in requests]
+    ops.running.set()
+    for request, (stream, trace) in zip(requests, started, strict=True):
+        final_answer(stream)
+        assert error_of(torch.stack(trace.logits), tiny_checkpoint(family), *request, forced) < TOLERANCE
+    assert any(len(set(decoding)) == 2 for decoding, _ in ops.steps)
+
+
+def rotary(**settings):
+    return {"config": {"rope_parameters": {"rope_theta": 1e4, **settings}}}
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+SIGLIP = {"model_type": "siglip_vision_model", "vision_use_head": False}
+VARIANTS = {
+    "linear rotary": ("llama", rotary(rope_type="linear", factor=4.0)),
+    "yarn": ("qwen2", rotary(**YARN)),
+    "tuned yarn": (
+        "llama",
+        rotary(**YARN, beta_fast=8, beta_slow=2, truncate=False, mscale=2.0, mscale_all_dim=1.0),
+    ),
+    "biases": ("llama", {"config": {"attention_bias": True, "mlp_bias": True, "head_dim": 16}}),
+    "several feature layers": (
+        "llava_next",
+        {"config": {"vision_feature_layer": [-1, 0, -3], "multimodal_projector_bias": False}},
+    ),
+    "padded square": ("llava", {"images": {"image_processor_type": "LlavaImageProcessor", "do_pad": True}}),
+    "class token kept": (
+        "llava",
+        {
+            "config": {"vision_feature_select_strategy": "full"},
+            "images": {"size": {"shortest_edge": 64}, "resample": 2},
+            "processor": {"vision_feature_select_strategy": "full"},
+        },
+    ),
+    "SigLIP and Qwen3": (
+        "llava",
+        {
+            "config": {
+                "vision_config": SIGLIP,
+                "text_config": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True},
+                "vision_feature_select_strategy": "full",
+            },
+            "images": {"image_processor_type": "SiglipImageProcessor", "size": {"height": 56, "width": 56}},
+            "processor": {"vision_feature_select_strategy": "full", "num_additional_image_tokens": 0},
+        },
+    ),
+    "no splitting": ("idefics3", {"images": {"do_image_splitting": False}}),
+    "labels outside the vocabulary": ("idefics3", {"images": {"size": {"longest_edge": 160}}}),
+    "LLaVA in today's nesting": ("llava_next", {"save_original_format": False}),
+    "Qwen in today's nesting": ("qwen2_5_vl", {"save_original_format": False}),
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_variants(variant, tmp_path):
+    family, changes = VARIANTS[variant]
+    folder = save_checkpoint(family, tmp_path, **changes)
+    images = [WIDE] if family in VISION_FAMILIES else None
+    assert traced_error(load_model(open_checkpoint(folder)), folder, images) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl"])
+def test_the_flat_config_that_qwen_publishes(family, tmp_path):
+    folder = shutil.copytree(tiny_checkpoint(family), tmp_path / "flat")
+    config = read_json(folder, "config.json")
+    text = config.pop("text_config")
+    nested = text.pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": nested["mrope_section"]}
+    flat = text | config | {"rope_theta": nested["rope_theta"], "rope_scaling": scaling}
+    (folder / "config.json").write_text(json.dumps(flat))
+    assert traced_error(load_model(open_checkpoint(folder)), tiny_checkpoint(family), [WIDE]) < TOLERANCE
+
+
+def pack_like_awq(codes):
+    """[rows, columns] of 4 bits to int32 [rows, columns / 8]."""
+    nibbles = codes.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]]
+    return (nibbles << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+def test_qwens_awq_layout(tmp_path):
+    """A packed decoder beside a dense tower, against transformers on the unpacked matrices."""
+    dense, packed = (
+        shutil.copytree(tiny_checkpoint("qwen2_vl"), tmp_path / name) for name in ("dense", "packed")
+    )
+    tensors = load_file(dense / "model.safetensors")
+    stored, generator = dict(tensors), torch.Generator().manual_seed(0)
+    for name in [
+        name for name in tensors if name.startswith("model.layers") and name.endswith("proj.weight")
+    ]:
+        rows, columns = stored.pop(name).shape
+        codes = torch.randint(16, (columns, rows), generator=generator)
+        zeros = torch.randint(6, 10, (columns // 128, rows), generator=generator)
+        scales = (0.01 + 0.02 * torch.rand(zeros.shape, generator=generator)).half()
+        parts = {"qweight": pack_like_awq(codes), "qzeros": pack_like_awq(zeros), "scales": scales}
+        stored |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+        group = torch.arange(columns) // 128
+        tensors[name] = ((codes - zeros[group]) * scales[group].float()).T.contiguous()
+    save_file(stored, packed / "model.safetensors")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, dense / "model.safetensors")
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
+    config = read_json(packed, "config.json")
+    config["quantization_config"] = awq | {"modules_to_not_convert": ["visual"]}
+    (packed / "config.json").write_text(json.dumps(config))
+    checkpoint = open_checkpoint(packed)
+    assert checkpoint.scheme.kind == "int4"
+    assert traced_error(load_model(checkpoint), dense, [WIDE]) < TOLERANCE
+
+
+class WrongAnglesInDecoding(Ops):
+    def project_qkv(self, hidden, attention, table, cache, step):
+        return super().project_qkv(
+            hidden, attention, table.flip(-1) if step.short_rows else table, cache, step
+        )
+
+
+class NoWindow(Ops):
+    def attend(self, qkv, attention, cache, step):
+        return super().attend(qkv, replace(attention, window=None), cache, step)
+
+
+class WindowOneTooLong(Ops):
+    def attend(self, qkv, attention, cache, step):
+        return super().attend(qkv, replace(attention, window=attention.window + 1), cache, step)
+
+
+class NoHeadNorms(Ops):
+    def project_qkv(self, hidden, attention, table, cache, step):
+        return super().project_qkv(hidden, replace(attention, q_norm=None), table, cache, step)
+
+
+class OneAxis(Ops):
+    def rotary_table(self, positions, frequencies, axes, gain):
+        return super().rotary_table(positions, frequencies, axes * (len(positions) != 3), gain)
+
+
+class TransposedPatches(Ops):
+    def rotary_table(self, positions, frequencies, axes, gain):
+        return super().rotary_table(
+            positions.flip(0) if len(positions) == 2 else positions, frequencies, axes, gain
+        )
+
+
+class NoVisionWindows(Ops):
+    def attend_windows(self, queries, keys, values, sizes):
+        return super().attend_windows(queries, keys, values, [sum(sizes)])
+
+
+class SwappedTiles(Ops):
+    def attend_patches(self, queries, keys, values):
+        return super().attend_patches(queries, keys, values).roll(1, 0)
+
+
+class OtherFilter(Ops):
+    def resize(self, pixels, width, height, kind):
+        return super().resize(pixels, width, height, "bicubic" if kind == "lanczos" else "lanczos")
+
+
+class OtherGelu(Ops):
+    def activate(self, x, activation):
+        return super().activate(x, "gelu")
+
+
+@pytest.mark.parametrize(
+    ("family", "fault"),
+    [
+        ("llama", WrongAnglesInDecoding),
+        ("mistral", WindowOneTooLong),
+        ("qwen2", NoWindow),
+        ("qwen3", NoHeadNorms),
+        ("llava", OtherGelu),
+        ("llava_next", SwappedTiles),
+        ("llava_onevision", SwappedTiles),
+        ("idefics3", OtherFilter),
+        ("smolvlm", SwappedTiles),
+        ("qwen2_vl", TransposedPatches),
+        ("qwen2_5_vl", NoVisionWindows),
+        ("qwen3_vl", OneAxis),
+    ],
+)
+def test_a_planted_fault_fails_the_check(family, fault):
+    images = [WIDE] if family in VISION_FAMILIES else None
+    assert (
+        traced_error(load_model(opened(family), ops=fault), tiny_checkpoint(family), images) > 3 * TOLERANCE
+    )
