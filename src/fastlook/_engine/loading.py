@@ -1,6 +1,7 @@
 """From a name to a Model."""
 
 import sys
+from collections.abc import Callable
 from os import PathLike
 
 import torch
@@ -67,7 +68,7 @@ def load_checkpoint(
     group_size: int | None = None,
     max_memory: int | str | None = None,
     limits: Limits | None = None,
-    ops: type[Ops] | None = None,
+    ops: Callable[[torch.device, torch.dtype], Ops] | None = None,
     chunk_rows: int | None = None,
 ) -> Model:
     family = family_of(checkpoint)
@@ -90,7 +91,8 @@ def load_checkpoint(
         chunk_sizes=(chunk_rows,) if chunk_rows else _CHUNK_SIZES.get(device.type, _CHUNK_SIZES["cpu"]),
         fill=cap is not None,
     )
-    operations = ops(device, dtype) if ops else choose_ops(device, dtype)
+    widths = (family.decoder.hidden_size, family.decoder.intermediate_size, family.decoder.head_dim)
+    operations = ops(device, dtype) if ops else choose_ops(device, dtype, widths)
     try:
         runner = _load_runner(checkpoint, family, operations, scheme, plan)
         return Model(checkpoint, family, runner, limits or Limits())
@@ -137,4 +139,4 @@ def _load_runner(
             on_layer=bar.update,
         )
     memory.release_unused(ops.device)
-    return Runner(decoder, encoder, plan)
+    return Runner(decoder, family.vision, encoder, plan)

@@ -33,8 +33,8 @@ class Ops:
     def _on_cuda(self) -> bool:
         return self.device.type == "cuda"
 
-    def compile_kernels(self, rehearse: Callable[[int], None]) -> None:
-        """Readies whatever `rehearse(rows)` would launch, for any number of rows. PyTorch needs nothing."""
+    def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
+        """Readies every kernel, by a `rehearse` of steps of each size that matters. PyTorch needs none."""
 
     # Building blocks
 
@@ -142,6 +142,10 @@ class Ops:
         return reference_sampling.sample(logits, settings)
 
     # Images
+
+    def place_pixels(self, pixels: np.ndarray) -> Tensor:
+        """Puts an image where `resize` wants it."""
+        return torch.from_numpy(pixels if pixels.flags.writeable else pixels.copy())
 
     def resize(self, pixels: Tensor, width: int, height: int, kind: Filter) -> Tensor:
         """Pillow's resize of uint8 [height, width, 3], bit for bit. The result is on the device."""

@@ -2,22 +2,22 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
 from torch import Tensor
-
-from fastlook._quant.weight import Weight
+from typing_extensions import TypeVar
 
 PAGE_SIZE = 16
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
+W = TypeVar("W", default=Any)
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class Linear(Generic[W]):
     """Made by `Ops.prepare`, which may repack the weight for its own kernels."""
 
-    weight: Weight
+    weight: W
     bias: Tensor | None = None
 
     @property

@@ -2,18 +2,21 @@
 
 from collections import OrderedDict
 
-import torch
+import numpy as np
 from torch import Tensor
 
+from fastlook._media.picture import ImagePlan
 from fastlook._models.family import ImageEncoder
+from fastlook._ops.reference import Ops
 from fastlook._prompt.prompt import PlacedImage
 
 
 class FeatureCache:
-    def __init__(self, encoder: ImageEncoder, max_bytes: int) -> None:
+    def __init__(self, encoder: ImageEncoder, ops: Ops, max_bytes: int) -> None:
         self.hits = 0
         self.misses = 0
         self._encoder = encoder
+        self._ops = ops
         self._max_bytes = max_bytes
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()  # longest unused first
 
@@ -24,11 +27,14 @@ class FeatureCache:
             self._kept.move_to_end(image.key)
             return self._kept[image.key]
         self.misses += 1
-        features = self._kept[image.key] = self._encoder(torch.from_dlpack(image.picture.pixels), image.plan)
+        features = self._kept[image.key] = self.encode(image.picture.pixels, image.plan)
         size = sum(kept.nbytes for kept in self._kept.values())
         while size > self._max_bytes:
             size -= self._kept.popitem(last=False)[1].nbytes
         return features
+
+    def encode(self, pixels: np.ndarray, plan: ImagePlan) -> Tensor:
+        return self._encoder(self._ops.place_pixels(pixels), plan)
 
     def clear(self) -> None:
         self._kept.clear()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastlook._models.decoder import Decoder, DeepFeatures
-from fastlook._models.family import ImageEncoder
+from fastlook._models.family import ImageEncoder, Vision
 from fastlook._ops.types import PAGE_SIZE, Run
 from fastlook._runtime import sampler, step_inputs
 from fastlook._runtime.features import FeatureCache
@@ -21,14 +21,17 @@ GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, encoder: ImageEncoder | None, plan: MemoryPlan) -> None:
+    def __init__(
+        self, decoder: Decoder, vision: Vision | None, encoder: ImageEncoder | None, plan: MemoryPlan
+    ) -> None:
         self.decoder = decoder
         self.plan = plan
         self.ops = ops = decoder.ops
         self.cache = KVCache(decoder.config, plan, ops)
-        self.features = FeatureCache(encoder, plan.feature_bytes) if encoder else None
+        self.features = FeatureCache(encoder, ops, plan.feature_bytes) if encoder else None
         self.runs_ahead = ops.device.type == "cuda"  # whether launching a step returns before it has run
         self._graphs = Graphs(self._short_step, ops.device) if ops.device.type == "cuda" else None
+        self._vision = vision
         self._sampled = torch.zeros(1, dtype=torch.int32, device=ops.device)
 
     def warm_up(self) -> None:
@@ -114,9 +117,15 @@ class Runner:
         joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
         return DeepFeatures(self.ops.upload(np.concatenate(rows)), joined)
 
-    def _rehearse(self, rows: int) -> None:
-        """Runs each distinct layer on padding rows."""
-        packed = self.ops.upload(step_inputs.pack((), rows))
-        hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding)
-        step = step_inputs.unpack(packed, self.cache.page_table)
-        self.decoder.logits(self.decoder.distinct_layers().forward(hidden, step, self.cache.layers))
+    def _rehearse(self, row_counts: tuple[int, ...]) -> None:
+        """Runs a small image, and each distinct layer on padding rows."""
+        if self.features and self._vision:
+            self.features.encode(np.zeros((64, 64, 3), np.uint8), self._vision.plan(64, 64, 1, 1))
+        decoder = self.decoder.distinct_layers()
+        for rows in row_counts:
+            packed = self.ops.upload(step_inputs.pack((), rows))
+            hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, decoder.embedding)
+            hidden = decoder.forward(
+                hidden, step_inputs.unpack(packed, self.cache.page_table), self.cache.layers
+            )
+            self.ops.sample(decoder.logits(hidden), packed)

@@ -1,0 +1,142 @@
+// Everything that needs PTX. The tests replace this one file to run the kernels on a CPU.
+#pragma once
+
+#define INLINE __device__ __forceinline__
+#define DYNAMIC_SHARED(name) extern __shared__ __align__(128) unsigned char name[]
+
+// Programmatic dependent launch: a kernel signals, loads what no kernel of this step writes, then waits.
+// Every kernel must wait before it writes anything, so that the order of the whole chain holds.
+INLINE void signal_next_kernel() {
+#if PDL
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+INLINE void wait_for_earlier_kernels() {
+#if PDL
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void prefetch_to_l2(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
+
+// Copies 16 bytes to shared memory, or writes zeros there if not `valid`.
+INLINE void copy_async(void* to, const void* from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = __cvta_generic_to_shared(to);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(valid ? 16 : 0));
+#else
+  *(uint4*)to = valid ? __ldcg((const uint4*)from) : uint4{};
+#endif
+}
+
+INLINE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int LEFT_IN_FLIGHT>
+INLINE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(LEFT_IN_FLIGHT) : "memory");
+#endif
+}
+
+// A "pair" is two 16-bit floats of the model's dtype in one word.
+INLINE float2 half_pair_to_floats(unsigned pair) {
+  float2 out;
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32.f16 %0, l; cvt.f32.f16 %1, h; }"
+      : "=f"(out.x), "=f"(out.y) : "r"(pair));
+  return out;
+}
+
+INLINE unsigned make_pair(float low, float high) {
+  unsigned pair;
+#if BF16
+  asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .b16 l, h; cvt.rn.f16.f32 l, %1; cvt.rn.f16.f32 h, %2; mov.b32 %0, {l, h}; }"
+      : "=r"(pair) : "f"(low), "f"(high));
+#endif
+  return pair;
+}
+
+INLINE unsigned pair_fma(unsigned a, unsigned b, unsigned c) {
+  unsigned out;
+#if BF16
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
+#else
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
+#endif
+  return out;
+}
+
+#if __CUDA_ARCH__ >= 890
+INLINE unsigned make_fp8_pair(float low, float high) {
+  unsigned short pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
+}
+#endif
+
+// Each digit of `selector` picks a byte of {b, a}; with its top bit set, that byte's sign.
+INLINE unsigned pick_bytes(unsigned a, unsigned b, unsigned selector) {
+  unsigned out;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(selector));
+  return out;
+}
+
+// (bits & mask) ^ flip in one instruction; the compiler would take two.
+INLINE unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) {
+  unsigned out;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(out) : "r"(bits), "r"(mask), "r"(flip));
+  return out;
+}
+
+// sum[16 x 8] += a[16 x 16] * b[16 x 8], spread over a warp as mma.m16n8k16 lays them out.
+INLINE void mma(float (&sum)[4], uint4 a, unsigned b0, unsigned b1) {
+#define MMA_SUM "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+#if BF16
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : MMA_SUM : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#elif __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : MMA_SUM : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+      : MMA_SUM : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
+#endif
+}
+
+// Four 8 x 8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool TRANSPOSED>
+INLINE uint4 load_matrices(const void* row) {
+  const unsigned address = __cvta_generic_to_shared(row);
+  uint4 m;
+  if constexpr (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(m.x), "=r"(m.y), "=r"(m.z), "=r"(m.w) : "r"(address) : "memory");
+  return m;
+}
+
+INLINE unsigned transpose_matrix(unsigned matrix) {
+  unsigned out;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(out) : "r"(matrix));
+  return out;
+}
+
+// Counts a block's arrival. Writes before a barrier that precedes it are visible to blocks that arrive later.
+INLINE unsigned arrive(unsigned* counter) {
+  unsigned before;
+  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
+  return before;
+}

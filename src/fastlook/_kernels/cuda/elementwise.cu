@@ -1,0 +1,66 @@
+// Small kernels in which each thread does one thing. Each replaces several PyTorch launches.
+#include <common.cuh>
+
+INLINE Offset begin_thread() {
+  signal_next_kernel();
+  wait_for_earlier_kernels();
+  return (Offset)blockIdx.x * blockDim.x + threadIdx.x;
+}
+
+extern "C" __global__ void embed(Offset count, const int* tokens, const int* sampled, const uint4* table, int octets, uint4* out) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  const int token = tokens[i / octets];
+  out[i] = table[(Offset)max(token < 0 ? sampled[-1 - token] : token, 0) * octets + i % octets];
+}
+
+extern "C" __global__ void rotary_table(Offset count, const int* positions, int axis_stride, const float* frequencies,
+                                        const int* axes, int pairs, float gain, float2* out) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  const int pair = (unsigned)i % pairs;
+  const float angle = positions[axes[pair] * axis_stride + (unsigned)i / pairs] * frequencies[pair];
+  out[i] = {cosf(angle) * gain, sinf(angle) * gain};
+}
+
+extern "C" __global__ void quick_gelu(Offset count, uint4* x) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  Eight values = Eight::of(x[i]);
+#pragma unroll
+  for (int j = 0; j < 8; j++) values.at[j] *= sigmoid(1.702f * values.at[j]);
+  x[i] = values.packed();
+}
+
+extern "C" __global__ void mask_logits(Offset count, float* logits, int vocab_size, const unsigned* allowed) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  const unsigned row = (unsigned)i / vocab_size, token = (unsigned)i % vocab_size;
+  if (!(allowed[row * ceil_div(vocab_size, 32) + token / 32] >> token % 32 & 1)) logits[i] = __uint_as_float(0xff800000);
+}
+
+// One pass of Pillow's resize over [outer, length, inner]. A row of `taps` is a first index, then weights.
+extern "C" __global__ void resample(Offset count, const Byte* pixels, int length, int new_length, int inner,
+                                    const int* taps, int tap_count, Byte* out) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  const unsigned line = (unsigned)i / inner;
+  taps += line % new_length * (tap_count + 1);
+  pixels += (Offset)(line / new_length) * length * inner + (unsigned)i % inner;
+  int sum = 1 << 21;
+  for (int tap = 0; tap < tap_count; tap++) sum += taps[1 + tap] * pixels[min(taps[0] + tap, length - 1) * inner];
+  out[i] = min(max(sum >> 22, 0), 255);
+}
+
+// Reads 64 bytes a thread as fast as the device can. The store keeps the compiler from dropping the loads.
+extern "C" __global__ void read_through(Offset count, const uint4* data, unsigned* found) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  unsigned mixed = 0;
+#pragma unroll
+  for (int j = 0; j < 4; j++) {
+    const uint4 words = data[(i - threadIdx.x) * 4 + j * blockDim.x + threadIdx.x];
+    mixed ^= words.x ^ words.y ^ words.z ^ words.w;
+  }
+  if (mixed == 0x9e3779b9) *found = mixed;
+}

@@ -1,0 +1,55 @@
+// What comes before a large product, one block to a row: a norm or a gate, and conversion to fp8.
+// Constants: WIDTH (of the result), THREADS, SOURCE, TO_FP8.
+#include <common.cuh>
+
+enum { AS_IS, NORMALIZED, GATED };
+constexpr int OCTETS = WIDTH / 8, THREAD_OCTETS = ceil_div(OCTETS, THREADS);
+
+extern "C" __global__ void __launch_bounds__(THREADS) rows(const uint4* x, const uint4* norm_weight, float eps, void* out, float* scales) {
+  signal_next_kernel();
+  wait_for_earlier_kernels();
+  const Offset first = (Offset)blockIdx.x * OCTETS;
+  x += first * (SOURCE == GATED ? 2 : 1);
+  auto for_each = [](auto visit) {
+#pragma unroll
+    for (int i = 0; i < THREAD_OCTETS; i++)
+      if (const int octet = i * THREADS + threadIdx.x; octet < OCTETS) visit(i, octet);
+  };
+
+  uint4 loaded[THREAD_OCTETS], factors[THREAD_OCTETS];
+  for_each([&](int i, int octet) {
+    loaded[i] = x[octet];
+    if (SOURCE != AS_IS) factors[i] = SOURCE == GATED ? x[OCTETS + octet] : norm_weight[octet];
+  });
+  if (SOURCE == GATED)
+    for_each([&](int i, int) {
+      Eight gate = Eight::of(loaded[i]), up = Eight::of(factors[i]);
+#pragma unroll
+      for (int j = 0; j < 8; j++) up.at[j] *= gate.at[j] * sigmoid(gate.at[j]);
+      loaded[i] = up.packed();
+    });
+  if (SOURCE == NORMALIZED) {
+    float squares = 0;
+    for_each([&](int i, int) { squares += Eight::of(loaded[i]).sum_of_squares(); });
+    const float factor = rsqrtf(across_block(squares, Sum(), 0.0f) / WIDTH + eps);
+    for_each([&](int i, int) { loaded[i] = Eight::of(loaded[i]).normalized(factor, factors[i]).packed(); });
+  }
+
+#if TO_FP8
+  float largest = 1e-12f;
+  for_each([&](int i, int) {
+    const Eight values = Eight::of(loaded[i]);
+#pragma unroll
+    for (int j = 0; j < 8; j++) largest = fmaxf(largest, fabsf(values.at[j]));
+  });
+  const float scale = across_block(largest, Max(), 0.0f) / 448, inverse = 1 / scale;
+  if (threadIdx.x == 0) scales[blockIdx.x] = scale;
+  for_each([&](int i, int octet) {
+    const Eight values = Eight::of(loaded[i]);
+    auto two = [&](int j) { return make_fp8_pair(values.at[j] * inverse, values.at[j + 1] * inverse); };
+    ((uint2*)out)[first + octet] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
+  });
+#else
+  for_each([&](int i, int octet) { ((uint4*)out)[first + octet] = loaded[i]; });
+#endif
+}

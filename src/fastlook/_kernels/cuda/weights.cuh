@@ -1,0 +1,44 @@
+// How each weight format lies in memory (see packing.py) and becomes 16-bit floats.
+// Needs FORMAT, K (columns) and GROUP (columns that share a scale; 0 for the whole row).
+#pragma once
+#include <common.cuh>
+
+enum { DENSE, INT8, INT4, FP8 };
+
+// A row is a run of 64-byte segments. Four lanes take 16 bytes of one each, which hold OCTETS runs of
+// eight columns. A step is two segments.
+constexpr bool HAS_ZEROS = FORMAT == INT8 || FORMAT == INT4;
+constexpr int OCTETS = FORMAT == DENSE ? 1 : FORMAT == INT4 ? 4 : 2;
+constexpr int SEGMENT_COLUMNS = 32 * OCTETS, STEP_COLUMNS = 2 * SEGMENT_COLUMNS;
+constexpr int ROW_BYTES = HAS_ZEROS ? ceil_div(K, SEGMENT_COLUMNS) * 64 : K * 2 / OCTETS;
+constexpr int STEPS = ceil_div(K, STEP_COLUMNS);
+
+// Scales and zeros are fp16 pairs, [rows / 8][GROUPS][8].
+constexpr int SPAN = GROUP ? GROUP : STEP_COLUMNS;
+constexpr int STEP_GROUPS = STEP_COLUMNS / SPAN;
+constexpr int GROUPS = GROUP ? STEPS * STEP_GROUPS : 1;
+
+// What `decode` adds to an integer code. Products take it out again together with the zero point.
+constexpr float CODE_OFFSET = !BF16 ? 1024 : FORMAT == INT4 ? 128 : -128;
+constexpr unsigned ONES = BF16 ? 0x3f803f80 : 0x3c003c00;
+
+// An octet's first column in its segment. Integers are ordered so that the lanes' octets share a group.
+INLINE int octet_column(int quad_lane, int octet) {
+  return FORMAT == FP8 ? quad_lane * 16 + octet * 8 : octet * 32 + quad_lane * 8;
+}
+
+// Columns 2 * pair and 2 * pair + 1 of an octet. Codes are dropped into a float's mantissa, not converted.
+INLINE unsigned decode(const uint4& bytes, int octet, int pair) {
+  if (FORMAT == DENSE) return word(bytes, pair);
+  if (FORMAT == INT4) return mask_and_flip(word(bytes, octet) >> 4 * pair, 0x000f000f, BF16 ? 0x43004300 : 0x64006400);
+  const unsigned four = word(bytes, 2 * octet + pair / 2);
+  if (FORMAT == FP8) {
+    const unsigned extended = pick_bytes(four, 0, pair % 2 ? 0xb3a2 : 0x9180);
+    const unsigned tiny = BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
+    return pair_fma(tiny, BF16 ? 0x7b807b80 : 0x5c005c00, 0);  // times 2 ^ (the difference of exponent biases)
+  }
+  const unsigned spread = pick_bytes(four, 0x64646464, pair % 2 ? 0x4342 : 0x4140);
+  if (!BF16) return spread;
+  // bf16 has room for seven bits: (128 + those) + (-256, or -128 if the eighth is set).
+  return pair_fma(mask_and_flip(spread, 0x007f007f, 0x43004300), ONES, mask_and_flip(spread, 0x00800080, 0xc380c380));
+}

@@ -1,0 +1,132 @@
+"""Loads compiled programs and launches their kernels on PyTorch's current stream."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastlook._kernels.compiler import Program, cached_binary, checked
+
+Argument = Tensor | int | float | None
+_MAX_ARGUMENTS = 16
+_FLOAT, _WORD = struct.Struct("<f4x"), struct.Struct("<q")
+
+
+class Card(NamedTuple):
+    architecture: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # per multiprocessor
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        found = torch.cuda.get_device_properties(device)
+        return cls(
+            10 * found.major + found.minor,
+            found.multi_processor_count,
+            found.shared_memory_per_multiprocessor,
+        )
+
+
+class Kernel(NamedTuple):
+    program: Program
+    name: str
+    threads: int
+    shared_bytes: int = 0
+
+
+def pack_arguments(arguments: tuple[Argument, ...]) -> bytes:
+    """Eight little-endian bytes each, of which a parameter takes as many as its type has."""
+    return b"".join(
+        [
+            _FLOAT.pack(value)
+            if isinstance(value, float)
+            else _WORD.pack(value.data_ptr() if isinstance(value, Tensor) else value or 0)
+            for value in arguments
+        ]
+    )
+
+
+class Launcher:
+    """For one device and dtype, used by one thread at a time."""
+
+    def __init__(self, card: Card, device: torch.device, dtype: torch.dtype, pdl: bool) -> None:
+        self.card = card
+        self.device = device
+        self.dtype = dtype
+        self.pdl = pdl
+        self.modules: dict[Program, Any] = {}
+        self._functions: dict[Kernel, Any] = {}
+        self._noted: set[Program] | None = None
+        self._arguments = ctypes.create_string_buffer(8 * _MAX_ARGUMENTS)
+        first = ctypes.addressof(self._arguments)
+        self._pointers = (ctypes.c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
+
+    def __call__(self, kernel: Kernel, grid: tuple[int, ...], *arguments: Argument) -> None:
+        if self._noted is not None:
+            self._noted.add(kernel.program)
+        elif all(grid):
+            self._arguments.raw = pack_arguments(arguments)
+            self._launch(kernel, (*grid, 1, 1)[:3])
+
+    def compile_ahead(self, rehearse: Callable[[], None]) -> None:
+        """Runs `rehearse` with its launches noted instead of made, and compiles them all in parallel."""
+        noted = self._noted = set()
+        try:
+            rehearse()
+        finally:
+            self._noted = None
+        programs = list(noted - self.modules.keys())
+        with ThreadPoolExecutor() as pool:
+            for program, binary in zip(programs, pool.map(self._compile, programs), strict=True):
+                self.modules[program] = self._load(binary)
+
+    def complete(self, program: Program) -> Program:
+        return program.extended(BF16=self.dtype == torch.bfloat16, PDL=self.pdl)
+
+    def _compile(self, program: Program) -> bytes:
+        return cached_binary(self.complete(program), self.card.architecture, str(torch.version.cuda))
+
+    def _load(self, binary: bytes) -> Any:
+        from cuda.bindings import driver
+
+        torch.cuda.set_device(self.device)  # gives this thread a context
+        return checked(driver.cuModuleLoadData(binary))
+
+    def _function(self, kernel: Kernel) -> Any:
+        from cuda.bindings import driver
+
+        if kernel.program not in self.modules:
+            self.modules[kernel.program] = self._load(self._compile(kernel.program))
+        function = checked(driver.cuModuleGetFunction(self.modules[kernel.program], kernel.name.encode()))
+        names = driver.CUfunction_attribute
+        checked(
+            driver.cuFuncSetAttribute(
+                function, names.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel.shared_bytes
+            )
+        )
+        if kernel.shared_bytes:  # kernels overlap only if they agree on how L1 and shared memory are divided
+            checked(
+                driver.cuFuncSetAttribute(
+                    function, names.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100
+                )
+            )
+        config = driver.CUlaunchConfig()
+        config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+        config.sharedMemBytes = kernel.shared_bytes
+        if self.pdl:
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [overlap], 1
+        self._functions[kernel] = driver.cuLaunchKernelEx, config, function
+        return self._functions[kernel]
+
+    def _launch(self, kernel: Kernel, grid: tuple[int, ...]) -> None:
+        launch, config, function = self._functions.get(kernel) or self._function(kernel)
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.hStream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        checked(launch(config, function, ctypes.addressof(self._pointers), 0))

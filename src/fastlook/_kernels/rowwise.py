@@ -1,0 +1,71 @@
+"""Launches the kernels that give each row a block: rows.cu, rotate.cu and sample.cu."""
+
+from enum import IntEnum
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from fastlook._kernels.compiler import Program
+from fastlook._kernels.launcher import Kernel, Launcher
+
+_SAMPLE = Kernel(Program("sample.cu"), "sample", 1024)
+
+
+class Source(IntEnum):
+    AS_IS = 0
+    NORMALIZED = 1
+    GATED = 2
+
+
+@cache
+def _rows_kernel(width: int, source: Source, to_fp8: bool) -> Kernel:
+    threads = min(-(-width // 1024) * 32, 1024)
+    program = Program.of("rows.cu", WIDTH=width, THREADS=threads, SOURCE=source, TO_FP8=to_fp8)
+    return Kernel(program, "rows", threads)
+
+
+def transform_rows(
+    launcher: Launcher,
+    x: Tensor,
+    source: Source,
+    weight: Tensor | None = None,
+    eps: float = 0,
+    to_fp8: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """The result for contiguous x [rows, width], and with `to_fp8` each row's scale."""
+    rows, width = len(x), x.shape[1] // (2 if source == Source.GATED else 1)
+    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn if to_fp8 else x.dtype)
+    scales = x.new_empty(rows, 1, dtype=torch.float32) if to_fp8 else None
+    launcher(_rows_kernel(width, source, to_fp8), (rows,), x, weight, float(eps), out, scales)
+    return out, scales
+
+
+@cache
+def _rotate_kernel(heads: int, kv_heads: int, head_dim: int, qk_norm: bool) -> Kernel:
+    all_heads = heads + 2 * kv_heads
+    warp_heads = max(4, -(-all_heads // 16))
+    program = Program.of(
+        "rotate.cu", HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, QK_NORM=qk_norm, WARP_HEADS=warp_heads
+    )
+    return Kernel(program, "rotate", 32 * -(-all_heads // warp_heads))
+
+
+def rotate(
+    launcher: Launcher,
+    x: Tensor,
+    table: Tensor,
+    norms: tuple[Tensor, Tensor, float] | None = None,
+    slots: Tensor | None = None,
+    cache: Tensor | None = None,
+) -> None:
+    """With a cache, x [rows, heads, head_dim] ends in its keys and values, which are written there."""
+    kv_heads = 0 if cache is None else cache.shape[2]
+    kernel = _rotate_kernel(x.shape[1] - 2 * kv_heads, kv_heads, x.shape[2], norms is not None)
+    launcher(kernel, (len(x),), x, x.stride(0), table, *(norms or (None, None, 0.0)), slots, cache)
+
+
+def sample(launcher: Launcher, logits: Tensor, settings: Tensor) -> Tensor:
+    out = logits.new_empty(len(logits), dtype=torch.int32)
+    launcher(_SAMPLE, (len(logits),), logits, logits.shape[1], settings, out)
+    return out

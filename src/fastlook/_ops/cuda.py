@@ -1,0 +1,205 @@
+"""The operations on CUDA, for bfloat16 and float16."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastlook._kernels import resampling, rowwise
+from fastlook._kernels.attention import PagedAttention
+from fastlook._kernels.elementwise import for_each
+from fastlook._kernels.launcher import Card, Launcher
+from fastlook._kernels.linear import Epilogue, Heads
+from fastlook._kernels.packing import Matrix, pack
+from fastlook._kernels.rowwise import Source
+from fastlook._kernels.tiling import ROW_BUCKETS
+from fastlook._ops.cuda_products import Products
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Activation, Attention, Filter, Linear, Norm, Step
+from fastlook._quant.weight import Weight
+
+_MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, to the same result
+
+
+class CudaOps(Ops):
+    """Needs widths that are multiples of 16, as `choose_ops` checks for the decoder."""
+
+    short_run = 64
+    reads_whole_page_table = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
+        super().__init__(device, dtype)
+        if launcher is None:
+            card = Card.of(device)
+            launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
+        self.launcher = launcher
+        self._products = Products(launcher)
+        self._paged: dict[Heads, PagedAttention] = {}
+        self._has_flash = device.type == "cuda" and launcher.card.architecture >= 80
+
+    def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
+        self.launcher.compile_ahead(lambda: rehearse((*ROW_BUCKETS, ROW_BUCKETS[-1] + 16)))
+
+    # Building blocks
+
+    def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
+        return Linear(pack(weight), bias)
+
+    def project(self, x: Tensor, linear: Linear[Matrix]) -> Tensor:
+        return self._products.many_rows(x, linear)
+
+    def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if not _in_whole_octets(x):
+            return super().rms_norm(x, norm)
+        return rowwise.transform_rows(self.launcher, x, Source.NORMALIZED, norm.weight, norm.eps)[0]
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation != "quick_gelu" or not _in_whole_octets(x):
+            return super().activate(x, activation)
+        for_each(self.launcher, "quick_gelu", x.numel() // 8, x)
+        return x
+
+    def gate(self, x: Tensor) -> Tensor:
+        if not _in_whole_octets(x) or x.shape[1] % 16:
+            return super().gate(x)
+        return rowwise.transform_rows(self.launcher, x, Source.GATED)[0]
+
+    def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor, gain: float) -> Tensor:
+        positions = positions.int().contiguous()
+        out = frequencies.new_empty(positions.shape[1], len(frequencies), 2)
+        arguments = (
+            positions,
+            positions.stride(0),
+            frequencies,
+            axes.int(),
+            len(frequencies),
+            float(gain),
+            out,
+        )
+        for_each(self.launcher, "rotary_table", out.numel() // 2, *arguments)
+        return out
+
+    def rotate(self, x: Tensor, table: Tensor) -> None:
+        if x.shape[2] % 4 or x.stride()[1:] != (x.shape[2], 1):
+            super().rotate(x, table)
+        else:
+            rowwise.rotate(self.launcher, x, table.contiguous())
+
+    # The decoder
+
+    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
+        out = table.new_empty(len(tokens), table.shape[1])
+        for_each(self.launcher, "embed", out.numel() // 8, tokens, sampled, table, table.shape[1] // 8, out)
+        return out
+
+    def project_qkv(
+        self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
+    ) -> Tensor:
+        heads, linear, norm = _heads(attention), attention.qkv, attention.norm
+        shape = (len(hidden), heads.heads + 2 * heads.kv_heads, heads.head_dim)
+        q_norm, k_norm = attention.q_norm, attention.k_norm
+        norms = (q_norm.weight, k_norm.weight, float(q_norm.eps)) if q_norm and k_norm else None
+        if not self._products.fuses(hidden, linear):
+            qkv = self._products.many_rows(hidden, linear, norm).view(shape)
+        elif norms:  # a head's norm needs all of it, and a tile holds 16 features
+            qkv = self._products.few_rows(hidden, linear, hidden.new_empty(shape), Epilogue.STORE, norm)
+        else:
+            out, rotary = hidden.new_empty(shape), (table, step.slots, cache)
+            return self._products.few_rows(
+                hidden, linear, out, Epilogue.ROTATE_AND_CACHE, norm, heads, rotary
+            )
+        rowwise.rotate(self.launcher, qkv, table, norms, step.slots, cache)
+        return qkv
+
+    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+        heads = _heads(attention)
+        paged = self._paged.get(heads) or self._paged.setdefault(heads, PagedAttention(self.launcher, *heads))
+        return paged(
+            queries, cache, step.lengths, step.cached, step.tables, step.page_table, attention.window
+        )
+
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        if not self._has_flash:
+            return super().attend_causal(queries, keys, values, window)
+        reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+        return _flash(queries[None], keys[None], values[None], None, len(queries), len(keys), True, **reach)[
+            0
+        ]
+
+    def project_add(self, x: Tensor, linear: Linear[Matrix], residual: Tensor) -> Tensor:
+        if self._products.fuses(x, linear) and x.shape[1] % 8 == 0 and residual.is_contiguous():
+            return self._products.few_rows(x, linear, residual, Epilogue.ADD)
+        return self._products.add_many_rows(x, linear, residual)
+
+    def project_gated(self, hidden: Tensor, norm: Norm, gate_up: Linear[Matrix]) -> Tensor:
+        if not self._products.fuses(hidden, gate_up):
+            return self.gate(self._products.many_rows(hidden, gate_up, norm))
+        out = hidden.new_empty(len(hidden), gate_up.weight.rows // 2)
+        return self._products.few_rows(hidden, gate_up, out, Epilogue.GATE, norm)
+
+    def project_logits(self, hidden: Tensor, norm: Norm, head: Linear[Matrix]) -> Tensor:
+        if not self._products.fuses(hidden, head):
+            return self._products.many_rows(hidden, head, norm).float()
+        out = hidden.new_empty(len(hidden), head.weight.rows, dtype=torch.float32)
+        return self._products.few_rows(hidden, head, out, Epilogue.LOGITS, norm)
+
+    def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
+        for_each(self.launcher, "mask_logits", logits.numel(), logits, logits.shape[1], allowed)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return rowwise.sample(self.launcher, logits, settings)
+
+    # Images
+
+    def place_pixels(self, pixels: np.ndarray) -> Tensor:
+        return self.upload(pixels) if _resizes_on_device(pixels.shape) else super().place_pixels(pixels)
+
+    def resize(self, pixels: Tensor, width: int, height: int, kind: Filter) -> Tensor:
+        if not _resizes_on_device(pixels.shape):
+            return super().resize(pixels, width, height, kind)
+        pixels = pixels.to(self.device).contiguous()
+        for axis, length in ((1, width), (0, height)):
+            if pixels.shape[axis] != length:
+                taps = self.upload(resampling.taps(pixels.shape[axis], length, kind))
+                out = pixels.new_empty(height if axis == 0 else len(pixels), width, 3)
+                along = (pixels.shape[axis], length, 3 * width if axis == 0 else 3)
+                for_each(self.launcher, "resample", out.numel(), pixels, *along, taps, taps.shape[1] - 1, out)
+                pixels = out
+        return pixels
+
+    def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        if not self._has_flash or queries.shape[-1] % 8:
+            return super().attend_patches(queries, keys, values)
+        return _flash(queries, keys, values, None, queries.shape[1], keys.shape[1], False)
+
+    def attend_windows(self, queries: Tensor, keys: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
+        if not self._has_flash or queries.shape[-1] % 8 or len(sizes) == 1:
+            return super().attend_windows(queries, keys, values, sizes)
+        starts = self.upload(np.array([0, *accumulate(sizes)], np.int32))
+        return _flash(queries, keys, values, starts, max(sizes), max(sizes), False)
+
+
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, rows: int, keys: int, causal: bool, **reach: int
+) -> Tensor:
+    """Called by name: left to choose, PyTorch may pick cuDNN, which builds a kernel for each new length."""
+    return torch.ops.aten._flash_attention_forward.default(
+        q, k, v, starts, starts, rows, keys, 0.0, causal, False, **reach
+    )[0]
+
+
+def _heads(attention: Attention) -> Heads:
+    return Heads(attention.heads, attention.kv_heads, attention.head_dim)
+
+
+def _in_whole_octets(x: Tensor) -> bool:
+    return x.dim() == 2 and x.shape[1] % 8 == 0 and x.is_contiguous() and x.element_size() == 2
+
+
+def _resizes_on_device(shape: tuple[int, ...]) -> bool:
+    """Pillow takes the axes of a very tall image in the other order, which rounds differently."""
+    height, width = shape[:2]
+    return height * width <= _MOST_PIXELS_ON_DEVICE and height <= 100 * width

@@ -1,0 +1,95 @@
+"""Matrix products on CUDA: one fused kernel for a few rows, and cuBLAS between small kernels for many."""
+
+from collections.abc import Hashable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastlook._kernels import rowwise
+from fastlook._kernels.launcher import Launcher
+from fastlook._kernels.linear import Epilogue, Heads, Plan, plan_product, unpack
+from fastlook._kernels.packing import Format, Matrix
+from fastlook._kernels.rowwise import Source
+from fastlook._kernels.tiling import ROW_BUCKETS
+from fastlook._ops.types import Linear, Norm
+
+_MOST_DENSE_ROWS = 8
+_NO_HEADS = Heads()
+
+
+class Products:
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._plans: dict[Hashable, Plan] = {}
+        self._has_fp8_cores = launcher.card.architecture >= 89
+
+    def fuses(self, x: Tensor, linear: Linear[Matrix]) -> bool:
+        return len(x) <= (_MOST_DENSE_ROWS if linear.weight.format == Format.DENSE else ROW_BUCKETS[-1])
+
+    def few_rows(
+        self,
+        x: Tensor,
+        linear: Linear[Matrix],
+        out: Tensor,
+        epilogue: Epilogue,
+        norm: Norm | None = None,
+        heads: Heads = _NO_HEADS,
+        rotary: tuple[Tensor, ...] = (),
+    ) -> Tensor:
+        """`rotary` is the table, the slots and the cache, for the epilogue that needs them."""
+        matrix = linear.weight
+        if matrix.order is not None:
+            x, norm = self._normalized(x, norm).index_select(1, matrix.order), None
+        choices = (len(x), epilogue, norm is not None, linear.bias is not None, heads)
+        key = (matrix.format, matrix.rows, matrix.columns, matrix.group, choices)
+        plan = self._plans.get(key) or self._plans.setdefault(
+            key, plan_product(self._launcher, matrix, *choices)
+        )
+        if not plan.normalizes:
+            x = self._normalized(x, norm)
+        self._launcher(
+            plan.kernel,
+            (plan.blocks,),
+            *(x.contiguous(), len(x), matrix.data, matrix.scales, linear.bias, out),
+            *((norm.weight, float(norm.eps)) if norm else (None, 0.0)),
+            *rotary,
+        )
+        return out
+
+    def many_rows(self, x: Tensor, linear: Linear[Matrix], norm: Norm | None = None) -> Tensor:
+        matrix = linear.weight
+        if self._runs_in_fp8(matrix):
+            how = (Source.NORMALIZED, norm.weight, norm.eps) if norm else (Source.AS_IS, None, 0.0)
+            codes, scales = rowwise.transform_rows(self._launcher, x.contiguous(), *how, to_fp8=True)
+            assert scales is not None
+            assert matrix.scales is not None
+            return torch._scaled_mm(
+                codes,
+                matrix.data.T,
+                scales,
+                matrix.scales[None],
+                linear.bias,
+                out_dtype=x.dtype,
+                use_fast_accum=True,
+            )
+        return F.linear(*self._dense_operands(self._normalized(x, norm), matrix), linear.bias)
+
+    def add_many_rows(self, x: Tensor, linear: Linear[Matrix], residual: Tensor) -> Tensor:
+        if linear.bias is not None or self._runs_in_fp8(linear.weight):
+            return residual.add_(self.many_rows(x, linear))
+        x, dense = self._dense_operands(x, linear.weight)
+        return residual.addmm_(x, dense.T)
+
+    def _runs_in_fp8(self, matrix: Matrix) -> bool:
+        return matrix.format == Format.FP8 and self._has_fp8_cores and matrix.rows % 16 == 0
+
+    def _dense_operands(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
+        return x if matrix.order is None else x.index_select(1, matrix.order), unpack(self._launcher, matrix)
+
+    def _normalized(self, x: Tensor, norm: Norm | None) -> Tensor:
+        if norm is None:
+            return x
+        return rowwise.transform_rows(
+            self._launcher, x.contiguous(), Source.NORMALIZED, norm.weight, norm.eps
+        )[0]

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from fastlook._kernels.attention import PagedAttention
+from fastlook._kernels.launcher import Card
+from fastlook._ops.types import PAGE_SIZE, Attention
+from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, make_step, moved
+
+
+def by_definition(queries, cache, step, window):
+    out = []
+    for query, length, table in zip(queries, step.lengths.tolist(), step.tables.tolist(), strict=False):
+        places = torch.arange(max(0, length - (window or length)), length)
+        keys, values = cache[step.page_table[table][places // PAGE_SIZE], :, :, places % PAGE_SIZE].unbind(1)
+        grouped = query.unflatten(0, (keys.shape[1], -1))
+        weights = (torch.einsum("kgd,nkd->kgn", grouped, keys) / query.shape[-1] ** 0.5).softmax(-1)
+        out.append(torch.einsum("kgn,nkd->kgd", weights, values).flatten())
+    return torch.stack(out)
+
+
+def filled_cache(step, pages, kv_heads, head_dim, dtype):
+    """Random where a sequence has keys, and NaN everywhere else."""
+    cache = torch.full((pages, 2, kv_heads, PAGE_SIZE, head_dim), torch.nan)
+    for table in step.tables.unique():
+        places = torch.arange(step.lengths[step.tables == table].max())
+        held = torch.randn(len(places), 2, kv_heads, head_dim).to(dtype).float()
+        cache[step.page_table[table][places // PAGE_SIZE], :, :, places % PAGE_SIZE] = held
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_dim", "window", "sequences"),
+    [
+        (BF16, 8, 2, 128, None, [(0, 1)]),
+        (BF16, 8, 2, 128, None, [(900, 1)]),
+        (BF16, 8, 2, 128, None, [(398, 5), (15, 1), (16, 1), (0, 3)]),
+        (BF16, 8, 2, 128, 50, [(398, 5), (20, 1)]),
+        (FP16, 2, 2, 64, 220, [(300, 11), (7, 2)]),
+        (FP16, 7, 1, 80, None, [(230, 2)]),
+        (BF16, 12, 1, 16, None, [(230, 2)]),
+        (BF16, 6, 2, 32, 30, [(40, 1), (0, 70), (21, 66)]),
+        pytest.param(BF16, 32, 8, 128, None, [(2500, 1)], marks=pytest.mark.gpu),
+        pytest.param(
+            BF16, 32, 8, 128, None, [(9000, 1), (2340, 20), (0, 700), (1000, 300)], marks=pytest.mark.gpu
+        ),
+        pytest.param(FP16, 9, 3, 64, 200, [(37 * n, 1) for n in range(70)], marks=pytest.mark.gpu),
+        pytest.param(BF16, 8, 4, 256, None, [(3000, 2)], marks=pytest.mark.gpu),
+    ],
+)
+def test_attention_over_pages(fast_ops, dtype, heads, kv_heads, head_dim, window, sequences):
+    ops = fast_ops(dtype)
+    has_long_runs = any(new > ops.short_run for _, new in sequences)
+    step, pages = make_step(sequences, padding=0 if has_long_runs or len(sequences) == 1 else 2)
+    cache = filled_cache(step, pages, kv_heads, head_dim, dtype)
+    queries = (2 * torch.randn(len(step.slots), heads, head_dim)).to(dtype).float()
+    qkv = torch.cat(
+        (queries, cache[step.slots // PAGE_SIZE, :, :, step.slots % PAGE_SIZE].flatten(1, 2)), dim=1
+    )
+    attention = Attention(None, None, None, None, heads, kv_heads, head_dim, window)
+    rows = sum(new for _, new in sequences)
+    expected = by_definition(queries[:rows], cache, step, window)
+
+    torch.testing.assert_close(
+        REFERENCE.attend(qkv, attention, cache, step)[:rows], expected, atol=1e-4, rtol=0
+    )
+    inputs = [moved(value, ops.device, dtype) for value in (qkv, attention, cache, step)]
+    for _ in range(2):  # the second call finds the first one's scratch memory
+        assert_rounds_to(ops.attend(*inputs)[:rows], expected, dtype)
+
+
+def test_a_t4_gets_a_block_that_fits_its_shared_memory(fast_ops):
+    launcher = fast_ops(FP16).launcher
+    launcher.card = Card(75, 40, 64 * 1024)
+    assert PagedAttention(launcher, 32, 8, 128)._kernel.shared_bytes < 63 * 1024
+
+
+def test_windows_of_patches(fast_ops):
+    ops, sizes = fast_ops(BF16), [64, 16, 64, 4]
+    parts = torch.randn(sum(sizes), 3, 4, 80).bfloat16()
+    actual = ops.attend_windows(*parts.to(ops.device).unbind(1), sizes)
+    assert_rounds_to(actual, REFERENCE.attend_windows(*parts.float().unbind(1), sizes), BF16)

@@ -1,0 +1,77 @@
+"""NVRTC needs no GPU, so every card's kernels are compiled here."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from fastlook._errors import FastlookWarning
+from fastlook._kernels import compiler
+from fastlook._kernels.attention import PagedAttention
+from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
+from fastlook._kernels.launcher import Card, Launcher
+from fastlook._kernels.linear import Epilogue, Heads, plan_product
+from fastlook._kernels.packing import Format, Matrix
+from fastlook._kernels.rowwise import Source, _rotate_kernel, _rows_kernel
+from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
+
+pytest.importorskip("cuda.bindings")
+
+CARDS = {
+    "T4": Card(75, 40, 64 * 1024),
+    "A100": Card(80, 108, 164 * 1024),
+    "RTX 4090": Card(89, 128, 100 * 1024),
+    "H100": Card(90, 132, 228 * 1024),
+}
+PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogue
+    (Matrix(Format.DENSE, 6144, 4096, None), 1, Epilogue.ROTATE_AND_CACHE, True),
+    (Matrix(Format.INT4, 28672, 4096, None, group=128), 1, Epilogue.GATE, True),
+    (Matrix(Format.INT4, 4096, 14336, None, group=32), 16, Epilogue.ADD, False),
+    (Matrix(Format.INT8, 6144, 4096, None), 8, Epilogue.STORE, True),
+    (Matrix(Format.FP8, 32064, 4096, None), 4, Epilogue.LOGITS, True),
+]
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_every_source_compiles(card):
+    dtype = torch.float16 if card.architecture in (75, 89) else torch.bfloat16
+    launcher = Launcher(card, torch.device("cpu"), dtype, pdl=card.architecture >= 90)
+    kernels = [plan_product(launcher, *product, False, Heads(32, 8, 128)).kernel for product in PRODUCTS]
+    kernels += [PagedAttention(launcher, 32, 8, 128)._kernel, _rotate_kernel(32, 8, 128, True)]
+    kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
+    programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
+    programs += [Program.of("unpack.cu", FORMAT=Format.INT4, K=4096, GROUP=128)]
+    assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
+    with ThreadPoolExecutor(2) as pool:
+        binaries = pool.map(lambda p: compile_program(launcher.complete(p), card.architecture), programs)
+        assert all(binary.startswith(b"\x7fELF") for binary in binaries)
+
+
+@pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
+def test_every_product_has_a_tiling_that_fits(card):
+    for kind, group in ((Format.DENSE, 0), (Format.INT8, 0), (Format.INT4, 32), (Format.INT4, 128)):
+        for features, columns in ((48, 16), (960, 576), (4096, 14336), (57344, 8192), (152064, 3584)):
+            for rows in ROW_BUCKETS:
+                problem = Problem(kind, features, columns, group, rows, norm=True)
+                tiling = choose_tiling(problem, card)
+                assert tiling.shared_bytes(problem) <= card.shared_bytes - 1024
+                assert rows <= 4 * tiling.warps_k
+                assert tiling.warps_n * tiling.warps_k <= 32
+
+
+def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setenv("FASTLOOK_CACHE", str(tmp_path))
+    monkeypatch.setattr(compiler, "compile_program", lambda *key: compiled.append(key) or repr(key).encode())
+    program = Program.of("rows.cu", WIDTH=64)
+    first = cached_binary(program, 90, "13.0")
+    assert (cached_binary(program, 90, "13.0"), len(compiled)) == (first, 1)
+
+    (stored,) = (tmp_path / "kernels").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-3])
+    assert (cached_binary(program, 90, "13.0"), len(compiled)) == (first, 2)
+    assert cached_binary(program, 80, "13.0") != first
+
+    monkeypatch.setenv("FASTLOOK_CACHE", str(stored))
+    with pytest.warns(FastlookWarning, match="FASTLOOK_CACHE"):
+        assert cached_binary(program, 90, "13.0") == first

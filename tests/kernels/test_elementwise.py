@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fastlook._kernels.rowwise import Source, transform_rows
+from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to
+
+
+@pytest.mark.parametrize("kind", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize(
+    ("size", "new_size"),
+    [
+        ((97, 61), (24, 24)),
+        ((13, 9), (40, 31)),
+        ((1, 1), (8, 8)),
+        ((313, 1), (20, 3)),
+        ((20, 30), (20, 11)),
+        ((2, 639), (8, 8)),
+        pytest.param((1024, 768), (2048, 1536), marks=pytest.mark.gpu),
+        pytest.param((4000, 3000), (336, 336), marks=pytest.mark.gpu),
+    ],
+)
+def test_resizing_equals_pillow_bit_for_bit(fast_ops, kind, size, new_size):
+    ops = fast_ops(BF16)
+    pixels = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
+    expected = Image.fromarray(pixels).resize(new_size, Image.Resampling[kind.upper()])
+    assert np.array_equal(ops.resize(ops.place_pixels(pixels), *new_size, kind).cpu(), expected)
+
+
+def test_embedding_resolves_tokens_that_are_still_on_the_device(fast_ops):
+    ops, table = fast_ops(BF16), torch.randn(50, 48).bfloat16()
+    tokens, sampled = torch.tensor([7, -2, 0, -1, -3]).int(), torch.tensor([30, 49, -1]).int()
+    for each in (ops, REFERENCE):
+        embedded = each.embed(*(tensor.to(each.device) for tensor in (tokens, sampled, table)))
+        assert torch.equal(embedded.cpu(), table[[7, 49, 0, 30, 0]])
+
+
+def test_quick_gelu(fast_ops):
+    ops, x = fast_ops(BF16), (30 * torch.randn(5, 72)).bfloat16()
+    expected = REFERENCE.activate(x.float(), "quick_gelu")
+    assert_rounds_to(ops.activate(x.to(ops.device), "quick_gelu"), expected, BF16, roundings=1)
+
+
+def test_rotating_part_of_a_row_leaves_the_rest(fast_ops):
+    ops, x, table = fast_ops(FP16), torch.randn(5, 9, 72).half(), torch.randn(5, 36, 2)
+    expected, actual = x.float(), x.to(ops.device)
+    REFERENCE.rotate(expected[:, :6], table)
+    ops.rotate(actual[:, :6], table.to(ops.device))
+    assert_rounds_to(actual, expected, FP16, roundings=1)
+
+
+def test_rows_become_fp8_at_full_range(fast_ops):
+    ops, x = fast_ops(BF16), (torch.randn(3, 1200) * torch.tensor([[1e-3], [1], [300]])).bfloat16()
+    codes, scales = transform_rows(ops.launcher, x.to(ops.device), Source.AS_IS, to_fp8=True)
+    assert codes.float().abs().amax(1).tolist() == [448] * 3
+    assert_rounds_to(codes.float() * scales, x, torch.float8_e4m3fn, roundings=0.5)

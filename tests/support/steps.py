@@ -1,0 +1,44 @@
+"""Inputs for single operations, and how their results are compared."""
+
+from dataclasses import fields, is_dataclass, replace
+
+import torch
+
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import PAGE_SIZE, Run, Step
+
+BF16, FP16 = torch.bfloat16, torch.float16
+REFERENCE = Ops(torch.device("cpu"), torch.float32)
+
+
+def moved(value, device, dtype=None):
+    """A deep copy on `device`, with floats in `dtype` if one is given."""
+    if isinstance(value, torch.Tensor):
+        return value.to(device, dtype if dtype and value.is_floating_point() else value.dtype, copy=True)
+    if isinstance(value, Step):
+        return Step(*(moved(part, device) for part in value))
+    if is_dataclass(value):
+        return replace(value, **{f.name: moved(getattr(value, f.name), device, dtype) for f in fields(value)})
+    return value
+
+
+def assert_rounds_to(actual, expected, dtype, roundings=2):
+    """Each row is within a few roundings to `dtype` of the float32 result."""
+    actual, expected = actual.float().cpu().flatten(1), expected.float().flatten(1)
+    error = (actual - expected).norm(dim=1) / expected.norm(dim=1)
+    assert error.max() < roundings * torch.finfo(dtype).eps / 2, error
+
+
+def make_step(sequences, padding=0, short_run=64):
+    """A step over shuffled pages for (cached, new) token counts, and the number of pages that it needs."""
+    width = max(-(-(cached + new) // PAGE_SIZE) for cached, new in sequences)
+    page_table = 1 + torch.randperm(len(sequences) * width).view(-1, width).int()
+    rows, long_runs = [], []
+    for table, (cached, new) in enumerate(sequences):
+        if new > short_run:
+            long_runs.append(Run(len(rows), new, cached, table))
+        for place in range(cached, cached + new):
+            slot = int(page_table[table, place // PAGE_SIZE]) * PAGE_SIZE + place % PAGE_SIZE
+            rows.append((place, place + 1, 2 * place, slot, place + 1, cached, table))
+    columns = torch.tensor(rows + [(0,) * 7] * padding, dtype=torch.int32).T.contiguous()
+    return Step(columns[:3], *columns[3:], page_table, tuple(long_runs)), page_table.numel() + 1
