@@ -91,7 +91,7 @@ def _check_comparable(original: Checkpoint, quantized: Checkpoint | Scheme) -> N
         raise InputError(f"{quantized.name} is not quantized. --against takes a quantized model.", "against")
     if _identity(original) != _identity(quantized):
         raise InputError(
-            f"{quantized.name} is not a quantized {original.name}: their shapes or vocabularies differ.",
+            f"{quantized.name} is not a quantized {original.name}: their shapes differ.",
             "against",
         )
 

@@ -75,7 +75,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     if len(written) == 1:
         written[0][0].rename(folder / "model.safetensors")
         return
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (path, names) in enumerate(written, 1):
         file = f"model-{number:05}-of-{len(written):05}.safetensors"
         path.rename(folder / file)

@@ -70,8 +70,12 @@ def save_quantized(
 
 def _tensors(quantized: Named, stored: Weights, inventory: Inventory) -> Iterator[tuple[str, torch.Tensor]]:
     for name, weight in progress(quantized, "Quantizing", "matrix", len(inventory.quantized)):
-        if not isinstance(weight, torch.Tensor) and weight.scales.isnan().any():
-            raise LoadError(f"Tensor {name!r} holds NaNs. Download or copy the checkpoint again.")
+        # A NaN or an infinity takes over the scale of its group.
+        if (
+            not isinstance(weight, torch.Tensor)
+            and not weight.scales.lt(torch.finfo(torch.float16).max).all()
+        ):
+            raise LoadError(f"Tensor {name!r} is not finite. Download or copy the checkpoint again.")
         yield from saved_tensors(name, weight).items()
     for name, shape in inventory.plain.items():
         yield name, stored.source.tensor(name, shape, torch.device("cpu"), stored.dtype)
