@@ -1,0 +1,187 @@
+"""The tuned path at true shapes, against transformers with the same random weights."""
+
+import random
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+
+from fastlook._bench.job import photos
+from fastlook._engine.streams import Stream, final_answer
+from fastlook._engine.tracing import trace_logits
+from fastlook._kernels.launcher import Card, Launcher
+from fastlook._models.families import llava_next
+from fastlook._ops.cuda import CudaOps
+from fastlook._quant.quantizers import make_quantizer
+from fastlook._quant.scheme import Scheme
+from fastlook._runtime.job import Trace
+from tests.support.full_size import FullSize, logits_error
+from tests.support.oracle import random_image
+
+pytestmark = pytest.mark.gpu
+
+
+def quantized_like(kind):
+    """Gives transformers the dequantized weights. In bf16 it also rounds inputs as fp8 tensor cores must."""
+
+    def to_fp8(_, inputs):
+        scale = inputs[0].float().abs().amax(-1, keepdim=True) / 448
+        return ((inputs[0] / scale).to(torch.float8_e4m3fn).float() * scale).to(inputs[0].dtype)
+
+    def edit(model):
+        quantize = make_quantizer(Scheme(kind))
+        for module in model.model.language_model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.weight.copy_(quantize(module.weight.bfloat16()).dequantize())
+                if kind == "fp8" and module.weight.dtype == torch.bfloat16:
+                    module.register_forward_pre_hook(to_fp8)
+
+    return edit
+
+
+class Judge(FullSize):
+    def __init__(self, preset, quantize):
+        super().__init__(preset, "cuda")
+        edit = quantize and quantized_like(quantize)
+        self.exact = self.oracle_logits(torch.float32, edit)
+        self.bf16_error = logits_error(self.oracle_logits(torch.bfloat16, edit), self.exact)
+
+    def passes(self, logits):
+        error = logits_error(logits, self.exact)
+        print(f"logits error {error:.4f}, transformers in bf16 {self.bf16_error:.4f}")
+        return error <= 1.5 * self.bf16_error
+
+
+@cache
+def judge_of(preset="llava-next-7b", quantize=None):
+    return Judge(preset, quantize)
+
+
+@pytest.fixture(scope="module")
+def model():
+    judge = judge_of()
+    with judge.load(max_memory="24GiB") as model:
+        yield model
+
+
+def test_logits_and_planted_faults(model, monkeypatch):
+    judge = judge_of()
+    assert judge.passes(judge.engine_logits(model))
+
+    with monkeypatch.context() as patch:  # the text after the image is one position late
+        build = model._prompts.build
+
+        def shifted(*arguments, **options):
+            prompt = build(*arguments, **options)
+            positions = prompt.positions.copy()
+            positions[:, prompt.images[0].rows[-1] + 1 :] += 1
+            return replace(prompt, positions=positions)
+
+        patch.setattr(model._prompts, "build", shifted)
+        assert not judge.passes(judge.engine_logits(model))
+
+    with monkeypatch.context() as patch:  # two tiles trade places
+        cut = llava_next.cut_tiles
+        patch.setattr(llava_next, "cut_tiles", lambda *arguments: cut(*arguments)[[1, 0, 2, 3]])
+        assert not judge.passes(judge.engine_logits(model))
+
+    with monkeypatch.context() as patch:  # decoding reads another page in place of one
+        kv = model._runner.cache
+        record = kv.record_pages
+
+        def dropped(sequence):
+            record(sequence)
+            kv.page_table[sequence.table, 70] = sequence.pages[71]
+
+        patch.setattr(kv, "record_pages", dropped)
+        assert not judge.passes(judge.engine_logits(model))
+
+
+def test_cached_and_batched_requests_match(model):
+    judge = judge_of()
+    judge.engine_logits(model)
+    reused = model.stats().cached_tokens
+    assert judge.passes(trace_logits(model, judge.question, [judge.photo], forced=judge.forced))
+    assert model.stats().cached_tokens - reused > 2300
+
+    for others in (2, 20):
+        model.clear_caches()
+        images, trace = photos(), Trace(judge.forced)
+        next(images)
+        beside = [
+            model.stream("And this?", [next(images)], max_tokens=200, ignore_eos=True) for _ in range(others)
+        ]
+        options = {"max_tokens": len(judge.forced), "ignore_eos": True}
+        final_answer(Stream(model._starter(judge.question, [judge.photo], options, trace=trace)))
+        assert model.stats().running == len(beside)
+        assert judge.passes(torch.stack(trace.logits))
+        for stream in beside:
+            stream.close()
+
+
+def test_mixed_requests_compile_nothing_and_leave_no_trace(model):
+    judge, rng = judge_of(), random.Random(0)
+
+    def first():
+        model.clear_caches()
+        return model.generate(
+            judge.question, [judge.photo], max_tokens=32, temperature=0, ignore_eos=True
+        ).token_ids
+
+    expected, modules = first(), model._runner.ops.launcher.modules
+    compiled = set(modules)
+    settings = [
+        {"temperature": 0},
+        {"top_k": 20, "top_p": 0.8},
+        {"min_p": 0.1, "logprobs": 3},
+        {"presence_penalty": 1},
+    ]
+    requests = [
+        {
+            "prompt": "word " * rng.choice([1, 9, 30, 200]),
+            "images": [
+                random_image(rng.randint(20, 1400), rng.randint(20, 1400)) for _ in range(rng.randint(0, 2))
+            ],
+            "max_tokens": rng.randint(1, 24),
+            **rng.choice(settings),
+        }
+        for _ in range(50)
+    ]
+    for request in requests[:25]:
+        model.generate(**request)
+    model.generate_many(requests[25:])
+    assert set(modules) == compiled
+    assert first() == expected
+
+
+def without_pdl(device, dtype):
+    return CudaOps(device, dtype, Launcher(Card.of(device), device, dtype, pdl=False))
+
+
+@pytest.mark.parametrize("options", [{"ops": without_pdl}, {"dtype": "float16"}], ids=["no PDL", "fp16"])
+def test_other_paths(options):
+    judge = judge_of()
+    with judge.load(**options) as model:
+        assert judge.passes(judge.engine_logits(model))
+
+
+@pytest.mark.parametrize("quantize", ["int8", "int4", "fp8"])
+def test_quantized_logits(quantize):
+    judge = judge_of(quantize=quantize)
+    with judge.load(quantize=quantize) as model:
+        assert judge.passes(judge.engine_logits(model))
+        assert judge.passes(trace_logits(model, judge.question, [judge.photo], forced=judge.forced))
+
+
+@pytest.mark.parametrize(
+    "preset", ["qwen3-vl-8b", "qwen3-vl-2b", "qwen2.5-vl-7b", "smolvlm-256m", "llava-1.5-7b"]
+)
+def test_other_presets(preset):
+    judge = judge_of(preset)
+    with judge.load() as model:
+        assert judge.passes(judge.engine_logits(model))
+        compiled = set(model._runner.ops.launcher.modules)
+        for size in ((31, 639), (500, 333), (1, 1), (1700, 1200)):
+            model.generate("And this?", [random_image(*size)], max_tokens=2)
+        assert set(model._runner.ops.launcher.modules) == compiled

@@ -1,0 +1,29 @@
+"""Small models on the kernels, against transformers in float32."""
+
+import pytest
+import torch
+
+from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._engine.loading import load_checkpoint
+from fastlook._engine.tracing import trace_logits
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
+from tests.support.oracle import random_image, reference_logits
+
+FORCED = [40, 50, 60, 70, 80, 90]
+EMULATED = ("llava_next", "qwen3_vl")
+
+
+@pytest.mark.parametrize(
+    "family", [name if name in EMULATED else pytest.param(name, marks=pytest.mark.gpu) for name in FAMILIES]
+)
+def test_logits_in_float16(fast_ops, family):
+    folder, ops = tiny_checkpoint(family), fast_ops(torch.float16)
+    images = [random_image(150, 90)] if family in VISION_FAMILIES else None
+    prompt = "What is there to say of the things that are in here?"
+    expected = reference_logits(folder, prompt, images, forced=FORCED)
+    with load_checkpoint(
+        open_checkpoint(folder), device=ops.device, dtype=ops.dtype, ops=lambda *_: ops
+    ) as model:
+        for _ in ("fresh", "from the prefix cache"):
+            actual = trace_logits(model, prompt, images, forced=FORCED)
+            assert (actual - expected).norm() / expected.norm() < 0.01
