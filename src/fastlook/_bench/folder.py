@@ -16,13 +16,18 @@ _SPACE = "Ġ"  # a space, in the byte alphabet
 _TEMPLATE_WORDS = "INST [/ USER ASSISTANT User Assistant user assistant system You are a helpful"
 
 
+def saved_config(preset: Preset) -> dict[str, Any]:
+    # With no version, transformers takes a large tokenizer for an old Mistral one, and warns.
+    return preset.config | {"dtype": "bfloat16", "transformers_version": "5.0.0"}
+
+
 def write_folder(preset: Preset, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "chat_template.jinja").write_text(preset.template, encoding="utf-8")
     roles = {f"{role}_id": preset.special_tokens[token] for role, token in preset.token_roles.items()}
     processor = {"processor_class": preset.processor_config["processor_class"]}
     for name, content in {
-        "config": preset.config,
+        "config": saved_config(preset),
         "generation_config": roles,
         "preprocessor_config": preset.image_config | processor,
         "processor_config": preset.processor_config,

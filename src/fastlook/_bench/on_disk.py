@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fastlook._bench.folder import write_folder
+from fastlook._bench.folder import saved_config, write_folder
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._engine.options import DEFAULT_MODEL
@@ -32,7 +32,7 @@ def _saved_preset(name: str, parent: Path, device: str | None) -> Path:
     preset, folder = PRESETS[name], parent / name
     if folder.exists():
         config = folder / "config.json"
-        if not config.is_file() or json.loads(config.read_bytes()) != preset.config:
+        if not config.is_file() or json.loads(config.read_bytes()) != saved_config(preset):
             raise InputError(f"{folder} is not this preset. Remove it, or give another folder.", "from_disk")
         return folder
     parent.mkdir(parents=True, exist_ok=True)

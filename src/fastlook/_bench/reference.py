@@ -23,7 +23,7 @@ from fastlook._engine.devices import choose_device
 _SHARD_BYTES = 2 * 2**30
 
 
-def _unfilled_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
+def unfilled_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
     config = transformers.AutoConfig.from_pretrained(folder)
     with device, no_init_weights():
         model = transformers.AutoModelForImageTextToText.from_config(config, dtype=dtype)
@@ -33,7 +33,7 @@ def _unfilled_model(folder: Path, device: torch.device, dtype: torch.dtype) -> A
 
 def random_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
     """A preset's model, with the very weights that fastlook draws on that device."""
-    model, source = _unfilled_model(folder, device, dtype), RandomSource()
+    model, source = unfilled_model(folder, device, dtype), RandomSource()
     for name, parameter in model.named_parameters():
         parameter.copy_(source.tensor(name, tuple(parameter.shape), device, dtype))
     return model
@@ -68,7 +68,7 @@ def save_weights(folder: Path, device: torch.device) -> None:
 def _shards(folder: Path, device: torch.device) -> Iterator[dict[str, Tensor]]:
     source = RandomSource()
     shard: dict[str, Tensor] = {}
-    for name, parameter in _unfilled_model(folder, torch.device("meta"), torch.bfloat16).named_parameters():
+    for name, parameter in unfilled_model(folder, torch.device("meta"), torch.bfloat16).named_parameters():
         if sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
             yield shard
             shard = {}

@@ -4,7 +4,6 @@ Start-up comes first, while the process is fresh, so heavy modules are imported 
 Peak memory is read before the extras, the bandwidth probe and the peers take theirs.
 """
 
-import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -59,16 +58,18 @@ class _Run:
 
     def _import_engine(self) -> None:
         fresh = not {"torch", "transformers"} & sys.modules.keys()
-        self._result |= {
-            "fresh_process": fresh,
-            "kernel_cache": "cold" if _kernel_cache_is_empty() else "warm",
-        }
         torch_import = Stopwatch()
         with torch_import.running():
             import_module("torch")
-        self._result["torch_import_s"] = torch_import.seconds
         with self._startup.running():
             import_module("fastlook._engine.loading")
+            from fastlook._kernels.compiler import cache_folder
+        cache = "warm" if any(path.is_file() for path in cache_folder().rglob("*")) else "cold"
+        self._result |= {
+            "fresh_process": fresh,
+            "kernel_cache": cache,
+            "torch_import_s": torch_import.seconds,
+        }
 
     def _start(self, location: str | Path) -> tuple["Meter", "PeakMemory"]:
         from fastlook._bench.figures import Meter, timed_answer
@@ -170,8 +171,3 @@ class _Run:
             yield
         except Exception as error:
             self._errors[part] = f"{type(error).__name__}: {error}"
-
-
-def _kernel_cache_is_empty() -> bool:
-    folder = Path(os.environ.get("FASTLOOK_CACHE") or Path.home() / ".cache" / "fastlook")
-    return not any(path.is_file() for path in folder.rglob("*"))

@@ -30,7 +30,7 @@ class TextEncoder:
         self._breakable = _View(backend, breakable=control)
 
         bare = self._exact.encode("a")
-        framed = backend.post_process(self._exact.tokenizer.encode("a")).ids
+        framed = self._exact.tokenizer.encode("a").ids
         self._start_ids = framed[: framed.index(bare[0])] if bare else []
         self._bos_id = tokenizer.bos_token_id
 
@@ -76,6 +76,8 @@ class _View:
             self.tokenizer.normalizer = normalizers.Sequence(steps)
         if backend.pre_tokenizer is not None:
             self.tokenizer.pre_tokenizer = backend.pre_tokenizer
+        if backend.post_processor is not None:
+            self.tokenizer.post_processor = backend.post_processor
         added = sorted(backend.get_added_tokens_decoder().items())
         self.tokenizer.add_tokens(
             [

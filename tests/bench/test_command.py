@@ -1,0 +1,165 @@
+import json
+import subprocess
+import sys
+from dataclasses import asdict
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+import fastlook
+from fastlook._bench import chart, figures, on_disk
+from fastlook._bench.presets import PRESETS
+from fastlook._bench.settings import Settings
+from fastlook._bench.stopwatch import Stopwatch
+from fastlook._bench.timed_loading import load_timed
+from fastlook._cli import main
+from fastlook._runtime import bandwidth
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.full_size import FullSize, tiny_preset
+
+QUICK = ["--device", "cpu", "--dtype", "float32", "--runs", "1", "--max-tokens", "12"]
+
+
+@pytest.fixture
+def bench(capsys, monkeypatch):
+    monkeypatch.setattr(bandwidth, "read_bandwidth", lambda device: 1e10)
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main(["bench", *QUICK, *map(str, arguments)])
+        printed = capsys.readouterr()
+        assert stopped.value.code == status, printed.err
+        return printed
+
+    return run
+
+
+def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
+    extras = ["--sampled", "--schema", "--http", "--requests", 3, "--profile", tmp_path / "trace.json"]
+    with torch.compiler.set_stance("force_eager"):  # the static cache runs; a minute of compiling does not
+        printed = bench("--preset", tiny, "--json", "--peer", "transformers", *extras)
+    result = json.loads(printed.out)
+    rates = [f"{kind}decode_tok_s" for kind in ("", "sampled_", "schema_", "http_")]
+    times = ["ttft_ms", "followup_ttft_ms", "http_ttft_ms", "startup_s", "load_s"]
+    assert all(result[key] > 0 for key in [*rates, *times, "images_per_s", "peak_memory_gib"])
+    assert (result["prompt_tokens"], result["followup_cached_tokens"]) == (90, 64)
+    assert list(result["peers"]) == ["transformers eager", "transformers compiled"]
+    assert result["versions"]["torch"] == torch.__version__ and result["hardware"]["cpu_cores"] >= 1
+    assert not result["fresh_process"]
+
+    matrices = 2 * (2 * 128 * 128 + 2 * 64 * 128 + 3 * 128 * 256) + 4096 * 128
+    keys_and_values = 2 * 2 * 64 * (90 + 6)
+    assert result["bytes_per_token"] == pytest.approx(4 * (matrices + keys_and_values), rel=1e-3)
+    assert result["bandwidth_fraction"] == result["bytes_per_token"] * result["decode_tok_s"] / 1e10
+
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert any("attention" in event.get("name", "") for event in events)
+
+    (tmp_path / "result.json").write_text(printed.out)
+    chart.draw_chart([tmp_path / "result.json"], tmp_path / "chart.svg")
+    words = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
+    assert {"fastlook float32", "transformers compiled", f"{result['decode_tok_s']:,.0f}"} <= words
+
+
+def test_a_model_is_measured_beside_its_peer(bench):
+    table = bench(
+        "--model", tiny_checkpoint("qwen3_vl"), "--quantize", "int8", "--peer", "transformers-eager"
+    ).out
+    assert "tiny-qwen3_vl in int8" in table and "transformers eager" in table and "compiled" not in table
+    assert len(next(line for line in table.splitlines() if line.startswith("First token, ms")).split()) == 5
+
+
+def test_a_part_that_fails_costs_no_other_figure(bench, tiny, monkeypatch):
+    monkeypatch.setattr(figures.Meter, "images_per_s", lambda *_: 1 / 0)
+    printed = bench("--preset", tiny, "--json", "--requests", 2, status=1)
+    result = json.loads(printed.out)
+    assert list(result["errors"]) == ["requests"] and result["bandwidth_fraction"] > 0
+    assert "error: requests could not be measured" in printed.err
+
+
+FRESH_RUN = """
+import json, sys
+from fastlook._bench import presets, run
+from fastlook._cli import main
+
+def load_unless_imported(self, location, start=run._Run._start):
+    assert "transformers" not in sys.modules, "writing the preset imported transformers"
+    return start(self, location)
+
+presets.PRESETS["tiny"], run._Run._start = presets.Preset(**json.load(sys.stdin)), load_unless_imported
+main(sys.argv[1:])
+"""
+
+
+def test_a_fresh_process_times_its_imports_and_loads_from_disk(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("FASTLOOK_CACHE", str(tmp_path / "cache"))
+    command = [
+        sys.executable,
+        "-c",
+        FRESH_RUN,
+        "bench",
+        *QUICK,
+        "--preset",
+        tiny,
+        "--json",
+        "--from-disk",
+        tmp_path,
+    ]
+    finished = subprocess.run(
+        command, input=json.dumps(asdict(PRESETS[tiny])), capture_output=True, text=True
+    )
+    assert finished.returncode == 0, finished.stderr
+    result = json.loads(finished.stdout)
+    assert (result["fresh_process"], result["kernel_cache"], result["weights"]) == (True, "cold", "from disk")
+
+    monkeypatch.setattr(on_disk, "write_folder", None)  # it is written only once
+    with on_disk.checkpoint_location(Settings(preset=tiny, from_disk=tmp_path)) as folder:
+        assert list(tmp_path.iterdir()) == [folder]
+    check = FullSize(tiny_preset(), "cpu", forced=2)
+    with fastlook.load(folder, device="cpu") as saved, check.load() as drawn:
+        assert check.engine_logits(saved).equal(check.engine_logits(drawn))
+
+
+def test_reading_and_quantizing_each_count_as_weights_time(tiny):
+    class Counter(Stopwatch):
+        laps = 0
+
+        def running(self):
+            self.laps += 1
+            return super().running()
+
+    check, plain, quantized = FullSize(tiny, "cpu"), Counter(), Counter()
+    load_timed(check.folder, Settings(preset=tiny, loading={"device": "cpu"}), plain).close()
+    load_timed(
+        check.folder, Settings(preset=tiny, loading={"device": "cpu", "quantize": "int8"}), quantized
+    ).close()
+    assert plain.laps > 14 and quantized.laps >= plain.laps + 14  # seven matrices in each of two layers
+
+
+def test_the_rate_leaves_out_the_first_token():
+    run = figures.TimedAnswer(fastlook.Answer("", [0] * 256, 1, 0, "length", None), 0.5, 0.6, 1.5)
+    assert run.decode_tok_s == 255
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--preset llava", "llava-next-7b"),
+        ("--preset tiny --model x", "--model cannot go with --preset"),
+        ("--preset tiny --peer vllm", "transformers-eager"),
+        ("--preset tiny --requests 0", "--requests must be at least 1"),
+        ("--preset tiny --profile no/such/trace.json", "no folder"),
+        ("--preset tiny --context 96", "ended after 7 of 12 tokens"),
+        ("--from-disk x", "--from-disk needs --preset"),
+    ],
+)
+def test_mistakes_get_one_line(bench, tiny, arguments, words):
+    assert words in bench(*arguments.split(), status=1).err.splitlines()[-1]
+
+
+def test_a_text_model_and_a_strangers_folder_are_refused(bench, tiny, tmp_path):
+    assert "only text" in bench("--model", tiny_checkpoint("llama"), status=1).err
+    (tmp_path / tiny).mkdir()
+    assert "is not this preset" in bench("--preset", tiny, "--from-disk", tmp_path, status=1).err

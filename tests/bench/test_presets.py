@@ -1,0 +1,58 @@
+import io
+from itertools import islice
+
+import pytest
+import torch
+from PIL import Image
+
+from fastlook import Limits
+from fastlook._bench.job import FOLLOW_UP, photos
+from fastlook._bench.presets import PRESETS
+from fastlook._bench.random_weights import RandomSource
+from fastlook._bench.reference import unfilled_model
+from fastlook._models.registry import family_of
+from fastlook._prompt.builder import PromptBuilder
+from tests.support.full_size import FullSize
+
+CPU = torch.device("cpu")
+# Parameters, then the reference prompt's image tokens and other tokens.
+SIZES = {
+    "llava-next-7b": (7_566_747_648, 2340, 20),
+    "llava-1.5-7b": (7_063_427_072, 576, 18),
+    "smolvlm-256m": (256_484_928, 832, 49),
+    "qwen3-vl-8b": (8_767_123_696, 768, 21),
+    "qwen3-vl-2b": (2_127_532_032, 768, 21),
+    "qwen2.5-vl-7b": (8_292_166_656, 999, 32),
+}
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_has_its_models_size_and_transformers_prompt(name):
+    full = FullSize(name, CPU)
+    checkpoint = full.checkpoint()
+    prompt = PromptBuilder(checkpoint, family_of(checkpoint).vision, Limits(), 4096).build(
+        full.question, full.photo
+    )
+    parameters = unfilled_model(full.folder, torch.device("meta"), torch.bfloat16).num_parameters()
+    image_tokens = prompt.images[0].plan.tokens
+    assert (parameters, image_tokens, len(prompt.token_ids) - image_tokens) == SIZES[name]
+    assert prompt.token_ids == full.oracle_inputs()["input_ids"][0].tolist()
+    assert len(checkpoint.tokenizer) == full.preset.text_config["vocab_size"]
+    assert len(checkpoint.tokenizer.encode(FOLLOW_UP, add_special_tokens=False)) == 20
+
+
+def test_photos_differ_and_are_as_large_as_real_ones():
+    files = list(islice(photos(), 4))
+    images = [Image.open(io.BytesIO(file)) for file in files]
+    assert {(image.format, image.size) for image in images} == {("JPEG", (1024, 768))}
+    assert len({image.tobytes() for image in images}) == 4
+    assert all(150_000 < len(file) < 250_000 for file in files)
+
+
+def test_random_weights_depend_on_the_name_and_not_on_layout_or_dtype():
+    def drawn(name, dtype=torch.bfloat16):
+        return RandomSource().tensor(name, (8, 16), CPU, dtype).float()
+
+    weights = drawn("language_model.model.layers.0.mlp.up_proj.weight")
+    assert weights.equal(drawn("model.language_model.layers.0.mlp.up_proj.weight", torch.float32))
+    assert not weights.equal(drawn("model.language_model.layers.1.mlp.up_proj.weight"))
