@@ -15,6 +15,7 @@ from fastlook._quant.scheme import Scheme
 from fastlook._tools import folder as folder_module
 from fastlook._tools import quantizing
 from fastlook._tools.quantizing import save_quantized
+from tests.checkpoint.llava_layouts import save_original
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 from tests.support.oracle import random_image
 
@@ -189,3 +190,27 @@ def test_the_command_explains_bad_flags(command, tmp_path, flags, message):
     status, _, said = command("quantize", FORMAT_1 / "int4", tmp_path / "out", *flags)
     assert status == 1 and message in said
     assert not list(tmp_path.iterdir())
+
+
+def test_the_original_llava_layout_is_saved_with_its_tower_inside(tmp_path):
+    (parts := tmp_path / "parts").mkdir()
+    source = save_original("llava_next", parts)
+    expected = behaviour(source, quantize="int4")
+    out = save(source, tmp_path / "out")
+    shutil.rmtree(parts)
+    assert behaviour(out) == expected
+
+
+def test_an_adapter_is_merged_into_the_saved_model(command, tmp_path):
+    base, adapter, out = tiny_checkpoint("llama"), tmp_path / "adapter", tmp_path / "out"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    name = "base_model.model.model.layers.0.mlp.down_proj.lora_{}.weight"
+    tensors = {name.format("A"): torch.eye(2, 256), name.format("B"): torch.ones(128, 2).triu()}
+    save_file(tensors, adapter / "adapter_model.safetensors")
+    assert command("quantize", base, out, "--to", "int8", "--adapter", adapter, "--device", "cpu")[0] == 0
+    assert (
+        behaviour(out)
+        == behaviour(base, adapter=adapter, quantize="int8")
+        != behaviour(base, quantize="int8")
+    )
