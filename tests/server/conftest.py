@@ -20,7 +20,7 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(checkpoint):
-    with fastlook.load(checkpoint, device="cpu") as loaded:
+    with fastlook.load(checkpoint, device="cpu", dtype="float32") as loaded:
         yield loaded
 
 

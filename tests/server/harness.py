@@ -38,9 +38,9 @@ class ServerProcess:
 
 @contextmanager
 def serving_process(checkpoint, log, *flags, **environment):
-    """`fastlook serve`, as a user starts it."""
+    """`fastlook serve`, as a user starts it. In float32 an answer does not depend on its batch."""
     command = [sys.executable, "-c", "from fastlook._cli import main; main()", "serve"]
-    command += ["--model", str(checkpoint), "--device", "cpu", "--port", "0", *flags]
+    command += ["--model", str(checkpoint), "--device", "cpu", "--dtype", "float32", "--port", "0", *flags]
     inherited = {name: value for name, value in os.environ.items() if name != "FASTLOOK_API_KEY"}
     with log.open("w") as output:
         process = subprocess.Popen(

@@ -1,7 +1,9 @@
 """Disconnects, a full queue, a dying engine, shutdown and metrics."""
 
+import gc
 import json
 import signal
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from http.client import HTTPConnection
@@ -55,6 +57,21 @@ def test_tokens_arrive_while_the_answer_still_runs(http, model):
         next(line for line in lines if '"delta":{"content"' in line)
         assert model.stats().running == 1
     wait_until(lambda: is_idle(http))
+
+
+@pytest.mark.parametrize("fields", [{}, {"stream": True}, {"n": 2}, {"stream": True, "n": 2}, {"n": 0}])
+def test_a_refused_request_frees_its_images_without_the_collector(http, fields):
+    request = {"messages": about(data_url(bytes(2_000_000))), **fields}
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for _ in range(3):
+            with begin(http, request) as connection, connection.getresponse() as response:
+                assert response.status == 400
+        wait_until(lambda: tracemalloc.get_traced_memory()[0] < 4_000_000, seconds=5)
+    finally:
+        tracemalloc.stop()
+        gc.enable()
 
 
 def test_a_full_queue_is_429_until_a_place_is_free(model):

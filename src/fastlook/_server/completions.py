@@ -47,6 +47,7 @@ class CompletionEndpoint:
         except Exception as error:
             failure = as_api_error(error, healthy=self.model.stats().healthy)
             status = failure.status
+            _drop_tracebacks(error)
             if connection.streaming:
                 await connection.send_events(event(failure.body()) + DONE, last=True)
             else:
@@ -91,6 +92,12 @@ class CompletionEndpoint:
                 _relay(stream, choice.writer, connection)
                 for stream, choice in zip(streams, job.choices, strict=True)
             )
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames and failed tasks form cycles, which would keep a request's images until a collection."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 @contextmanager
