@@ -62,7 +62,7 @@ def _encoding_of(path: Path) -> str:
             return "utf-32"
         if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             return "utf-16"
-        if b"\0" in start:
+        if start[:32].count(0) > 3:  # UTF-16 with no BOM
             return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
         file.seek(0)
         try:

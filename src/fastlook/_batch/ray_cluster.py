@@ -24,8 +24,10 @@ class Share:
 
 @contextmanager
 def connected(address: str, workers: int | None) -> Iterator[None]:
+    # Ray reads these when it is imported.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     if address == "local":
-        os.environ.update(_LOCAL_ENVIRONMENT)  # read when Ray is imported
+        os.environ.update(_LOCAL_ENVIRONMENT)
     try:
         import ray.data
     except ImportError:
