@@ -12,7 +12,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def upright():
-    """48×32 in six flat colours, so that every turn and flip differs and compression changes little."""
+    """48 by 32 in six flat colours, so that every turn and flip differs and compression changes little."""
     colours = [[(200, 40, 40), (40, 200, 40), (40, 40, 200)], [(230, 230, 230), (20, 20, 20), (200, 200, 40)]]
     return np.array(colours, np.uint8).repeat(16, axis=0).repeat(16, axis=1)
 

@@ -71,11 +71,6 @@ def test_pillows_own_limit_neither_applies_nor_changes(format, monkeypatch):
     assert Image.MAX_IMAGE_PIXELS == 10
 
 
-def test_reading_heic_does_not_register_it_with_pillow():
-    read_image(FIXTURES / "orientation-1.heic")
-    assert "HEIF" not in Image.OPEN
-
-
 @pytest.mark.filterwarnings("error")
 def test_a_200_megapixel_photo():
     image = read_image(encode(Image.new("L", (16320, 12240), 90), "JPEG"))

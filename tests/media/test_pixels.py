@@ -149,6 +149,10 @@ def test_a_colour_profile_is_applied(format):
     assert distance(both_ways(data), upright()[..., ::-1]) < 2
 
 
+def test_a_heics_colour_profile_is_applied():
+    assert distance(read_image(FIXTURES / "profile.heic"), upright()[:31, :47, ::-1]) < 2
+
+
 @pytest.mark.parametrize("mode", ["P", "RGBA"])
 def test_a_colour_profile_is_applied_to_palettes_and_under_alpha(mode):
     image = Image.fromarray(upright()).convert(mode, palette=Image.Palette.ADAPTIVE)

@@ -1,4 +1,5 @@
 import base64
+import contextlib
 import io
 from urllib.parse import quote
 
@@ -91,6 +92,13 @@ def test_a_cut_short_file_is_refused_in_every_format(format, kept):
     data = (FIXTURES / "orientation-1.heic").read_bytes() if format == "HEIC" else encode(noise, format)
     with pytest.raises(InputError, match=f"(?i)cut-short or damaged {format}"):
         read_image(data[: int(len(data) * kept)])
+
+
+def test_a_heic_that_crashes_its_decoder_harms_nothing():
+    data = (FIXTURES / "orientation-6.heic").read_bytes()
+    with contextlib.suppress(InputError):  # a pi-heif that survives it may show the picture
+        assert distance(read_image(data.replace(b"Exif", b"\xeaxif", 1)), upright()) < 2
+    assert distance(read_image(data), upright()) < 2
 
 
 @pytest.mark.parametrize("format", ["EPS", "ICO", "PCX", "PPM", "TGA", "JPEG2000"])

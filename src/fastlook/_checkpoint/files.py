@@ -81,6 +81,9 @@ class Files:
             raise LoadError(f"{file} of {self.name} must hold a JSON object.")
         return content
 
+    def has_image_settings(self) -> bool:
+        return self.has("preprocessor_config.json") or "image_processor" in self.json("processor_config.json")
+
     def weight_file(self) -> str | None:
         """The file that holds the weights, or their index."""
         known = list(filter(self.has, _MODEL_FILES)) or list(filter(self.has, _PART_FILES))
@@ -157,7 +160,7 @@ def _is_whole(files: Files, needs_tokenizer: bool, needs_weights: bool) -> bool:
         return False
     config = files.json("config.json")
     sees = "vision_config" in config or "patch_size" in config
-    if sees and not (files.has("preprocessor_config.json") or files.has("processor_config.json")):
+    if sees and not files.has_image_settings():
         return False
     return not needs_tokenizer or any(map(files.has, VOCABULARY_FILES))
 

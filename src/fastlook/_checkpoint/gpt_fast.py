@@ -38,7 +38,7 @@ class GptFastSource(StoredSource):
     @cached_property
     def _origins(self) -> dict[str, tuple[str, int]]:
         """For each name, the stored tensor and the part of it that is meant."""
-        origins = {}
+        origins: dict[str, tuple[str, int]] = {}
         for stored in self._source.names():
             module, _, kind = stored.rpartition(".")
             layer = re.fullmatch(r"(layers\.\d+)\.(.+)", module)

@@ -49,7 +49,7 @@ def open_checkpoint(
                 f"{files.name} has its own vision tower. `vision_tower` and `projector` go with a "
                 "language model, or with a LLaVA in the original layout."
             )
-        checkpoint = original_llava.assemble(checkpoint, raw, files.folder, vision_tower, projector)
+        checkpoint = original_llava.assemble(checkpoint, raw, files, vision_tower, projector)
     return checkpoint if tuning is None else adapters.apply_adapter(checkpoint, tuning, lora_settings)
 
 
@@ -58,6 +58,8 @@ def _open_whole(files: Files, raw: dict[str, Any]) -> Checkpoint:
     tokenizer = metadata.read_tokenizer(files, config)
     template = metadata.read_template(files, tokenizer)
     image_config, processor_config = metadata.read_processor(files)
+    if hasattr(config, "vision_config") and not files.has_image_settings():
+        raise LoadError(f"{files.name} has no preprocessor_config.json. Copy its base model's there.")
     # The saved ids, not the parsed ones: a config class's default end token may be any word here.
     saved_text = raw.get("text_config") or {}
     settings = files.json("generation_config.json") or {**saved_text, **raw}

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
+
+from tokenizers import normalizers, pre_tokenizers
 
 from fastlook._checkpoint import generation, llava_parts, metadata
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.files import Location
+from fastlook._checkpoint.files import Files, Location
 from fastlook._checkpoint.llava_templates import template_for
 from fastlook._checkpoint.sources import RoutedSource
 from fastlook._errors import LoadError
@@ -47,31 +48,20 @@ def language_model_config(raw: Mapping[str, Any]) -> dict[str, Any]:
 def assemble(
     llm: Checkpoint,
     raw: Mapping[str, Any],
-    home: Path,
+    files: Files,
     vision_tower: Location | None,
     projector: Location | None,
 ) -> Checkpoint:
-    """Gives a language model its sight. `raw` is its config as saved, in the folder `home`."""
+    """Gives a language model its sight. `raw` is its config as saved, among its `files`."""
     if projector is None:
         bridge = llava_parts.stored_projector(llm.weights, llm.name)
     else:
         bridge = llava_parts.open_projector(projector)
     settings = {**bridge.settings, **raw}
     _check_settings(settings)
-    tower = llava_parts.open_tower(vision_tower, settings, llm.weights, home)
+    tower = llava_parts.open_tower(vision_tower, settings, llm.weights, files.folder)
     own = {"language_model.": (llm.weights, ""), "image_newline": (llm.weights, "model.image_newline")}
     weights = RoutedSource(own | tower.routes | bridge.routes)
-
-    tokenizer = llm.tokenizer
-    marks_images = bool(settings.get("mm_use_im_start_end"))
-    if marks_images and not {_START, _END} <= tokenizer.get_added_vocab().keys():
-        raise LoadError(f"{llm.name} sets mm_use_im_start_end, but its tokenizer lacks {_START} and {_END}.")
-    # The id may lie beyond the embeddings: its rows are always replaced by image features.
-    tokenizer.add_tokens([_IMAGE], special_tokens=True)
-    marker = _START + _IMAGE + _END if marks_images else _IMAGE
-    template = llm.chat_template
-    if template is None or marks_images:
-        template = template_for(llm.config.model_type, tokenizer.get_added_vocab(), marker)
 
     has_class_token = tower.config.model_type == "clip_vision_model"
     drops_it = has_class_token and settings.get("mm_vision_select_feature") != "cls_patch"
@@ -79,8 +69,11 @@ def assemble(
     aspect = settings.get("image_aspect_ratio") or ("anyres" if weights.has("image_newline") else "square")
     tiled = aspect == "anyres"
     grids = {"image_grid_pinpoints": _pinpoints(settings, tower.config.image_size)} if tiled else {}
+    kind = "llava_next" if tiled else "llava"
+    tokenizer = _tokenizer(llm, files, kind)
+    template = _template(llm, bool(settings.get("mm_use_im_start_end")))
     config = {
-        "model_type": "llava_next" if tiled else "llava",
+        "model_type": kind,
         "text_config": llm.config.to_dict(),
         "vision_config": tower.config.to_dict(),
         "image_token_index": tokenizer.convert_tokens_to_ids(_IMAGE),
@@ -104,10 +97,35 @@ def assemble(
         config=metadata.parse_config(config | strategy | grids, llm.name),
         image_config=image_config,
         processor_config=processor | strategy,
+        tokenizer=tokenizer,
         chat_template=template,
         eos_token_ids=llm.eos_token_ids | generation.end_tokens([], tokenizer, template),
         weights=weights,
     )
+
+
+def _tokenizer(llm: Checkpoint, files: Files, kind: str) -> Any:
+    """With the image token, whose id may lie beyond the embeddings: features always replace its rows."""
+    tokenizer = llm.tokenizer
+    if files.has("tokenizer.json"):
+        # transformers reads the same file differently for a LLaVA than for its language model.
+        tokenizer = metadata.read_tokenizer(files, metadata.parse_config({"model_type": kind}, llm.name))
+    elif isinstance(tokenizer.backend_tokenizer.pre_tokenizer, pre_tokenizers.Metaspace):
+        # The original code tokenizes the text after an image afresh, so it begins with a space too.
+        spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+        tokenizer.backend_tokenizer.normalizer = normalizers.Sequence(spaces)
+        tokenizer.backend_tokenizer.pre_tokenizer = None
+    tokenizer.add_tokens([_IMAGE], special_tokens=True)
+    return tokenizer
+
+
+def _template(llm: Checkpoint, marks_images: bool) -> str:
+    added = llm.tokenizer.get_added_vocab()
+    if not marks_images:
+        return llm.chat_template or template_for(llm.config.model_type, added, _IMAGE)
+    if _START not in added or _END not in added:
+        raise LoadError(f"{llm.name} sets mm_use_im_start_end, but its tokenizer lacks {_START} and {_END}.")
+    return template_for(llm.config.model_type, added, _START + _IMAGE + _END)
 
 
 def _check_settings(settings: Mapping[str, Any]) -> None:

@@ -80,8 +80,9 @@ def _import_with(name: str, **swaps: Any) -> Any:
         return builtins.__import__(home, scope, local, names, level)
 
     module = module_from_spec(spec)
-    vars(module)["__builtins__"] = {**vars(builtins), "__import__": swapping}
+    own_builtins = vars(module)["__builtins__"] = {**vars(builtins), "__import__": swapping}
     spec.loader.exec_module(module)
+    own_builtins["__import__"] = builtins.__import__  # imports inside its functions get the real things
     # A lazy package has put another object in its own place by now.
     parent, _, child = name.rpartition(".")
     setattr(sys.modules[parent], child, sys.modules.setdefault(name, module))

@@ -33,7 +33,6 @@ _OPENERS = {
     "BMP": ("PIL.BmpImagePlugin", "BmpImageFile"),
     "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
     "AVIF": ("PIL.AvifImagePlugin", "AvifImageFile"),
-    "HEIC": ("pi_heif.as_plugin", "HeifImageFile"),
 }
 _LOOKALIKES = {
     "an SVG drawing": rb"(?is).{0,4}\s*(<\?xml.{0,500})?<svg",

@@ -112,7 +112,7 @@ def _transform(profile: bytes, mode: str) -> "ImageCms.ImageCmsTransform | None"
     from PIL import ImageCms
 
     try:
-        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")  # type: ignore[arg-type]
+        transform = ImageCms.buildTransform(io.BytesIO(profile), ImageCms.createProfile("sRGB"), mode, "RGB")
     except (ImageCms.PyCMSError, OSError):
         return None
     if mode == "RGB":

@@ -13,7 +13,7 @@ from PIL import Image
 
 from fastlook._errors import FastlookWarning, InputError, LimitError
 from fastlook._limits import Limits
-from fastlook._media import formats
+from fastlook._media import formats, heic
 from fastlook._media.arrays import from_array, is_array
 from fastlook._media.bounds import check_page, check_pixels
 from fastlook._media.encoded import Encoded, label_of, read_encoded
@@ -64,6 +64,8 @@ def count_pages(source: ImageSource, limits: Limits | None = None) -> int:
             from fastlook._media import pdf
 
             return pdf.count_pages(gathered)
+        if format_name != "TIFF":
+            return 1
         return len(formats.page_frames(formats.open_raster(gathered.data, format_name)))
 
 
@@ -83,6 +85,9 @@ def decode(source: Encoded | Image.Image, page: int | None, limits: Limits) -> D
             from fastlook._media import pdf
 
             return Decoded(*pdf.render(source, page or 1, limits), source.label)
+        if format_name == "HEIC":
+            check_page(page or 1, 1, source.label)
+            return Decoded(normalize(heic.decode(source, limits)), 1, source.label)
         image = formats.open_raster(source.data, format_name)
         pages = _turn_to(image, page or 1, source.label)
         check_pixels(*image.size, source.label, limits)
