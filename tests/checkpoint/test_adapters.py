@@ -167,7 +167,7 @@ def test_no_tensor_of_an_adapter_is_dropped(old, new, message, adapter, tmp_path
 
 
 def test_a_model_and_an_adapter_in_each_others_places(adapter):
-    with pytest.raises(LoadError, match="is an adapter. Load .*tiny-llama, and pass this one as `adapter`"):
+    with pytest.raises(LoadError, match=r"is an adapter. Load .*tiny-llama, and pass this one as `adapter`"):
         open_checkpoint(adapter)
     with pytest.raises(LoadError, match=r"has no adapter_config\.json"):
         open_checkpoint(tiny_checkpoint("llama"), adapter=tiny_checkpoint("llama"))
