@@ -9,6 +9,7 @@ from unittest import mock
 
 from fastlook._errors import InputError, LoadError
 
+_LONGEST_LOAD_SECONDS = 24 * 3600  # loading may begin with a download
 _LOCAL_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, what keeps Ray on loopback on Linux too
@@ -26,6 +27,7 @@ class Share:
 def connected(address: str, workers: int | None) -> Iterator[None]:
     # Ray reads these when it is imported.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     if address == "local":
         os.environ.update(_LOCAL_ENVIRONMENT)
     try:
@@ -43,6 +45,8 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
         context = ray.data.DataContext.get_current()
         context.enable_progress_bars = context.print_on_execution_start = False
         context.execution_options.preserve_order = True
+        if address == "local":  # on a shared cluster some workers may never come, so work starts with any
+            context.wait_for_min_actors_s = _LONGEST_LOAD_SECONDS
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # its errors are raised as well
         yield
     finally:

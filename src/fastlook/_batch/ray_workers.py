@@ -40,6 +40,11 @@ def on_ray(
 
         machines = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         share = share_out(machines, workers, loading.get("device"))
+        free = ray.available_resources()
+        if free.get("GPU", 0) < share.gpus_each or free.get("CPU", 0) < share.cpus_each:
+            warnings.warn(
+                "The Ray cluster is busy, so this job waits for room.", FastlookWarning, stacklevel=1
+            )
         loading = loading | {
             name: os.path.realpath(loading[name])  # workers have another working directory
             for name in CHECKPOINT_OPTIONS

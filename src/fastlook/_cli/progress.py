@@ -44,6 +44,8 @@ class BatchProgress:
 
 
 class _Log(tqdm):
+    disable: bool  # set by tqdm, and true once the bar is closed
+
     def display(self, *_: object, **__: object) -> None:
         print(self, file=sys.stderr, flush=True)
 
