@@ -23,7 +23,8 @@ def draw_chart(result_files: Sequence[Path], svg: Path) -> None:
 
     results = [_read(file) for file in result_files]
     several_models = len({result["model"] for result in results}) > 1
-    ours, peers = [], {}
+    ours = []
+    peers: dict[str, dict[str, Any]] = {}
     for result in results:
         model = f"{result['model']}: " if several_models else ""
         ours.append((f"{model}fastlook {result['quantize'] or result['dtype']}", result, _OURS))

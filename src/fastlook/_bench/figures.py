@@ -42,7 +42,8 @@ def timed_answer(model: "Model", question: str, photo: bytes, tokens: int, optio
     with model.stream(question, [photo], **options) as stream:
         times = [time.perf_counter() - start for _ in stream]
         times.append(time.perf_counter() - start)
-        answer = stream.answer
+    answer = stream.answer
+    assert answer is not None
     check_length(len(answer.token_ids), tokens)
     if len(times) == 1:
         raise GenerationError("The model wrote no text, so its first token cannot be timed.")
@@ -66,7 +67,8 @@ class Meter:
 
     def single_request(self, between_runs: Callable[[], None]) -> dict[str, float]:
         """The reference job. Each run is followed by a second question about its image."""
-        firsts, seconds = [], []
+        firsts: list[TimedAnswer] = []
+        seconds = []
         for _ in range(self.runs + 1):
             photo = next(self.photos)
             # The first round only warms up the follow-up's path.

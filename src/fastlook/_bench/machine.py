@@ -14,7 +14,11 @@ _PACKAGES = ("fastlook", "transformers", "triton", "llguidance")
 
 
 def hardware(device: torch.device) -> dict[str, Any]:
-    found = {"cpu": _processor(), "cpu_cores": os.cpu_count(), "threads": torch.get_num_threads()}
+    found: dict[str, Any] = {
+        "cpu": _processor(),
+        "cpu_cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+    }
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         found |= {

@@ -1,4 +1,8 @@
-"""Weights for a preset: random, made on the device when asked for, and the same every time."""
+"""Weights for a preset: random, made on the device when asked for, and the same every time.
+
+They are scaled so that a fault in attention shows in the logits. Plain random layers make all tokens
+alike within a few layers, after which a wrong position or a lost key changes less than rounding does.
+"""
 
 import math
 import zlib
@@ -10,13 +14,18 @@ from fastlook._checkpoint.weights import WeightSource
 
 # Layouts of one model differ only in these parts of a name.
 _NESTING = {"model", "language_model", "text_model", "vision_model"}
-_TABLES = {"embed_tokens", "lm_head", "position_embedding", "pos_embed"}
-_CHUNK = 1 << 22  # values drawn at once: small, so that drawing them does not show in peak memory
-
-# Attention scores spread by this squared. At 1, attention over thousands of keys is a plain average,
-# and a wrong position or a lost key changes nothing.
-_SHARPNESS = 1.4
+_CHUNK = 1 << 22  # values drawn at once: few, so that drawing them does not show in peak memory
 _LOGIT_SPREAD = 2.0
+
+_TABLES = {"embed_tokens", "lm_head", "position_embedding", "pos_embed"}
+# These read a GELU, whose mean would add the same vector to every token. Rows that sum to zero cancel it.
+_CENTRED = {"fc2", "linear_fc2", "linear_2"}
+# Sharp attention, and small steps along the residual stream. The first layer's attention is the exception:
+# it alone sees tokens that no other layer has mixed, and it gets most of the say.
+_SCORING = ("q_proj", "k_proj", "q_norm", "k_norm")
+_DECODER_GAINS = dict.fromkeys(_SCORING, 1.3) | {"o_proj": 0.25, "down_proj": 0.4}
+_FIRST_LAYER_GAINS = _DECODER_GAINS | dict.fromkeys(_SCORING, 1.6) | {"o_proj": 5.0}
+_TOWER_GAINS = {"out_proj": 0.1, "proj": 0.1, "fc2": 0.2, "linear_fc2": 0.2, "down_proj": 0.2}
 
 
 class RandomSource(WeightSource):
@@ -32,22 +41,32 @@ class RandomSource(WeightSource):
         path = [part for part in name.split(".") if part not in _NESTING]
         generator = torch.Generator(result.device).manual_seed(zlib.crc32(".".join(path).encode()))
         mean, spread = _distribution(path, shape)
-        for chunk in result.view(-1).split(_CHUNK):
+        rows = result.view(shape[0], -1)
+        for chunk in rows.split(max(_CHUNK // rows.shape[1], 1)):
             drawn = torch.empty_like(chunk, dtype=torch.float32).normal_(mean, spread, generator=generator)
+            if len(shape) == 2 and path[-2] in _CENTRED:
+                drawn -= drawn.mean(1, keepdim=True)
             chunk.copy_(drawn.bfloat16())
         return result
 
 
 def _distribution(path: list[str], shape: tuple[int, ...]) -> tuple[float, float]:
     """The mean and spread that keep activations near 1, and so far inside float16's range."""
-    module = path[-2] if len(path) > 1 else ""
     if path[-1] == "bias":
-        return 0.0, 0.05
-    if path[-1] != "weight" or module in _TABLES:
+        return 0.0, 0.02
+    if path[-1] != "weight" or path[-2] in _TABLES:
         return 0.0, 1.0
     if path == ["norm", "weight"]:  # mixed signs, or a tied head would only repeat its input
         return 0.0, _LOGIT_SPREAD / math.sqrt(shape[0])
-    gain = _SHARPNESS if module in ("q_proj", "k_proj", "q_norm", "k_norm") else 1.0
     if len(shape) == 1:
-        return gain, 0.1
-    return 0.0, gain / math.sqrt(math.prod(shape[1:]))
+        return _gain(path), 0.1
+    return 0.0, _gain(path) / math.sqrt(math.prod(shape[1:]))
+
+
+def _gain(path: list[str]) -> float:
+    module = path[-2]
+    if path[0] == "layers":
+        return (_FIRST_LAYER_GAINS if path[1] == "0" else _DECODER_GAINS).get(module, 1.0)
+    if "layers" in path or "blocks" in path:
+        return _TOWER_GAINS.get(module, 1.0)
+    return 0.5 if module == "patch_embedding" else 1.0  # neighbouring patches look alike; positions do not

@@ -43,7 +43,7 @@ class Vocabulary:
 
         decoder = self._backend.decoder
         steps = _flatten(json.loads(decoder.__getstate__())) if decoder is not None else [{"type": "missing"}]
-        by_type = {step["type"]: step for step in steps}
+        by_type: dict[str, dict[str, Any]] = {step["type"]: step for step in steps}
         if unknown := by_type.keys() - _KNOWN_STEPS:
             raise LoadError(
                 f"The tokenizer of {checkpoint.name} has a {min(unknown)} decoder. "

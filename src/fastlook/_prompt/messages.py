@@ -131,7 +131,8 @@ def _read_part(value: object, where: str) -> str | ImagePart:
     key = next((key for key in _SOURCE_KEYS if key in part), None)
     source, detail = part.get(key or ""), part.get("detail")
     if isinstance(source, Mapping):
-        source, detail = source.get("url"), source.get("detail") or detail
+        detail = source.get("detail") or detail
+        source = source.get("url")
     if source is None and (key or kind != "image"):
         raise _refusal(f"{where} has no url.")
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
