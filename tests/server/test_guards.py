@@ -127,6 +127,13 @@ def test_bad_flags_and_a_taken_port_fail_before_the_model_loads(capsys, tmp_path
     assert cause in capsys.readouterr().err
 
 
+def test_an_empty_key_in_the_environment_is_refused(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("FASTLOOK_API_KEY", "")
+    with pytest.raises(SystemExit):
+        main(["serve", "--model", str(tmp_path), "--port", "0"])
+    assert "FASTLOOK_API_KEY" in capsys.readouterr().err
+
+
 def test_connections_do_not_wait_to_fill_a_packet():
     with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
         accepted, _ = listener.accept()

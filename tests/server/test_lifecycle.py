@@ -110,15 +110,21 @@ def test_when_the_engine_dies_every_request_is_told_and_health_fails(checkpoint,
         assert metrics(http)["fastlook_engine_healthy"] == 0
 
 
-def test_sigterm_lets_a_running_answer_finish(checkpoint, tmp_path):
-    request = ENDLESS | {"max_tokens": 200, "stream": True, "stream_options": {"include_usage": True}}
-    with serving_process(checkpoint, tmp_path / "log") as server, client_for(server.url) as http:
-        with http.stream("POST", CHAT, json=request) as response:
-            server.process.send_signal(signal.SIGTERM)
-            assert events(response.read().decode())[-1]["usage"]["completion_tokens"] == 200
+def test_sigterm_lets_answers_finish_until_ctrl_c_cuts_them_short(checkpoint, tmp_path):
+    request = ENDLESS | {"stream": True, "stream_options": {"include_usage": True}}
+    with (
+        serving_process(checkpoint, tmp_path / "log") as server,
+        client_for(server.url) as http,
+        http.stream("POST", CHAT, json=request) as long,
+        http.stream("POST", CHAT, json=request | {"max_tokens": 200}) as short,
+    ):
+        server.process.send_signal(signal.SIGTERM)
+        assert events(short.read().decode())[-1]["usage"]["completion_tokens"] == 200
+        server.process.send_signal(signal.SIGINT)
+        assert events(long.read().decode())[-1]["error"]["code"] == "server_stopped"
         assert server.process.wait(60) == 0
-        assert "Traceback" not in server.log.read_text()
-        assert "warning" not in server.log.read_text()
+    assert "Traceback" not in server.log.read_text()
+    assert "warning" not in server.log.read_text()
 
 
 def test_metrics_count_what_happened(http):

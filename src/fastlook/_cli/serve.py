@@ -1,6 +1,7 @@
 """`fastlook serve`: the OpenAI protocol, and a page to try the model in."""
 
 import gc
+import os
 import re
 import warnings
 from typing import Annotated, Any
@@ -68,8 +69,10 @@ def serve(
 
 def _checked_key(key: str | None) -> str | None:
     """An empty key is usually an unset shell variable, and must not leave the server open."""
+    if key is None:
+        key = os.environ.get("FASTLOOK_API_KEY")  # Typer takes an empty variable for an absent one
     if key is not None and not re.fullmatch(r"[!-~]+", key):
-        raise InputError("--api-key must be one or more ASCII characters, with no spaces.", "api_key")
+        raise InputError("--api-key or FASTLOOK_API_KEY must be ASCII, not empty, with no spaces.", "api_key")
     return key
 
 

@@ -1,5 +1,6 @@
 """The life of a completion request: admit it, read it, run it, and send its answers."""
 
+import asyncio
 import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -44,7 +45,7 @@ class CompletionEndpoint:
             await self._serve(connection)
         except DisconnectedError:
             status = _CLIENT_CLOSED
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
             failure = as_api_error(error, healthy=self.model.stats().healthy)
             status = failure.status
             _drop_tracebacks(error)

@@ -1,5 +1,6 @@
 """Failures in OpenAI's shape."""
 
+import asyncio
 import json
 import logging
 from collections.abc import Mapping
@@ -44,12 +45,14 @@ def engine_stopped() -> ApiError:
     return ApiError(503, "The engine has stopped. Restart the server.", code="engine_stopped")
 
 
-def as_api_error(error: Exception, *, healthy: bool) -> ApiError:
+def as_api_error(error: BaseException, *, healthy: bool) -> ApiError:
     """Bad input is never a 5xx, which clients would retry."""
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError):
         return ApiError(413 if isinstance(error, LimitError) else 400, str(error), param=error.param)
+    if isinstance(error, asyncio.CancelledError):  # a second Ctrl-C
+        return ApiError(503, "The server was stopped before the answer ended.", code="server_stopped")
     logger.error("A request failed.", exc_info=error)
     if not healthy:
         return engine_stopped()
