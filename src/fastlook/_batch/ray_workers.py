@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from fastlook._engine.model import Model
 
 _LARGEST_CHUNK = {"gpu": 256, "cpu": 16}  # a kill loses the chunks that are under way
-_RETRIES = 3  # Ray Data would restart a worker for ever, if one image crashed it each time
 _CHUNKS_AT_ONCE = 2  # so that an engine has the next chunk while the last answers of one trail off
 
 
@@ -73,8 +72,6 @@ def _spread(
         compute=pool,
         num_gpus=share.gpus_each,
         num_cpus=share.cpus_each,
-        max_restarts=_RETRIES,
-        max_task_retries=_RETRIES,
     )
     try:
         for batch in replies.iter_batches(batch_size=None, prefetch_batches=0, batch_format="pyarrow"):
