@@ -3,6 +3,7 @@
 import binascii
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 from fastlook._errors import InputError, LimitError
@@ -57,11 +58,12 @@ def decode_data_url(url: str) -> bytes:
     label, comma, payload = url.partition(",")
     if not comma:
         raise InputError(f"The data URL has no comma. Send {_DATA_URL}.")
-    data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
     if not label.rstrip().lower().endswith("base64"):
-        return data
-    # Clients wrap lines, drop the padding and use the URL-safe alphabet.
-    data = data.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return unquote_to_bytes(payload)
+    with suppress(ValueError):
+        return binascii.a2b_base64(payload, strict_mode=True)
+    # Some clients wrap lines, escape characters, drop the padding or use the URL-safe alphabet.
+    data = unquote_to_bytes(payload).translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
         return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
     except binascii.Error:
