@@ -36,7 +36,7 @@ PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogu
 def test_every_source_compiles(card):
     dtype = torch.float16 if card.architecture in (75, 89) else torch.bfloat16
     launcher = Launcher(card, torch.device("cpu"), dtype, pdl=card.architecture >= 90)
-    kernels = [plan_product(launcher, *product, False, Heads(32, 8, 128)).kernel for product in PRODUCTS]
+    kernels = [plan_product(card, *product, False, Heads(32, 8, 128)).kernel for product in PRODUCTS]
     kernels += [PagedAttention(launcher, 32, 8, 128)._kernel, _rotate_kernel(32, 8, 128, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]

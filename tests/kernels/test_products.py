@@ -148,4 +148,5 @@ def test_qkv_is_rotated_and_cached(fast_ops, kind, dtype, head_dim, qk_norm, seq
 def test_unpacking_rounds_each_weight_once(fast_ops, kind, dtype):
     ops = fast_ops(dtype)
     fast, plain = both_linears(ops, kind, 27, 592, biased=False)
-    assert_rounds_to(unpack(ops.launcher, fast.weight), plain.weight, dtype, roundings=1)
+    space = torch.empty(27 * 592, dtype=dtype, device=ops.device)
+    assert_rounds_to(unpack(ops.launcher, fast.weight, space), plain.weight, dtype, roundings=1)

@@ -178,9 +178,9 @@ def test_full_size_encoders_keep_to_working_bytes_and_read_nothing_back(family):
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_the_tuned_encoder_matches_and_never_waits(family):
-    from fastlook._ops.choice import choose_ops
+    from fastlook._ops.cuda import CudaOps
 
-    encode = load_encoder(opened(family), torch.float16, torch.device("cuda", 0), choose_ops)
+    encode = load_encoder(opened(family), torch.float16, torch.device("cuda", 0), CudaOps)
     encode(random_image(100, 90))
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -18,7 +18,7 @@ from fastlook._errors import InputError, LoadError
 from fastlook._limits import Limits
 from fastlook._models.decoder import load_decoder, packed_bytes
 from fastlook._models.family import Family
-from fastlook._models.registry import family_of
+from fastlook._models.registry import FAMILIES, family_of
 from fastlook._ops.choice import choose_ops
 from fastlook._ops.reference import Ops
 from fastlook._quant.quantizers import make_quantizer
@@ -28,7 +28,7 @@ from fastlook._runtime.arena import Arena
 from fastlook._runtime.runner import Runner
 
 # A CPU gains nothing from long steps, and cannot be interrupted inside one.
-_CHUNK_SIZES = {"cuda": (4096, 2560, 2048, 1280, 1024, 512, 256), "cpu": (1024, 512, 256)}
+_CHUNK_SIZES = {"cuda": (3072, 2048, 1280, 1024, 512, 256), "cpu": (1024, 512, 256)}
 
 
 def load(
@@ -47,7 +47,9 @@ def load(
 ) -> Model:
     """Loads a Hugging Face checkpoint by hub name or folder. docs/api.md describes each option."""
     return load_checkpoint(
-        open_checkpoint(model, adapter=adapter, vision_tower=vision_tower, projector=projector),
+        open_checkpoint(
+            model, adapter=adapter, vision_tower=vision_tower, projector=projector, model_types=FAMILIES
+        ),
         device=device,
         dtype=dtype,
         context=context,
@@ -70,7 +72,9 @@ def load_checkpoint(
     limits: Limits | None = None,
     ops: Callable[[torch.device, torch.dtype], Ops] | None = None,
     chunk_rows: int | None = None,
+    in_place: bool = False,
 ) -> Model:
+    """`in_place` is for weights that are already on the device, and must be used where they lie."""
     family = family_of(checkpoint)
     device = choose_device(device)
     dtype = choose_dtype(dtype, device)
@@ -80,7 +84,10 @@ def load_checkpoint(
     if not isinstance(limits, Limits | None):
         raise InputError(f"limits must be a fastlook.Limits, not {limits!r}.", "limits")
     cap = None if max_memory is None else memory.parse_size(max_memory)
-    allowed, overhead = memory.measure_memory(device, cap)
+    held = memory.weight_bytes(family, dtype.itemsize) if in_place else 0
+    allowed, overhead = memory.measure_memory(device, cap, held)
+    widths = (family.decoder.hidden_size, family.decoder.intermediate_size, family.decoder.head_dim)
+    operations = ops(device, dtype) if ops else choose_ops(device, dtype, widths)
     plan = memory.plan_memory(
         family,
         itemsize=dtype.itemsize,
@@ -90,11 +97,10 @@ def load_checkpoint(
         overhead=overhead,
         chunk_sizes=(chunk_rows,) if chunk_rows else _CHUNK_SIZES.get(device.type, _CHUNK_SIZES["cpu"]),
         fill=cap is not None,
+        reads_host_memory=operations.reads_host_memory,
     )
-    widths = (family.decoder.hidden_size, family.decoder.intermediate_size, family.decoder.head_dim)
-    operations = ops(device, dtype) if ops else choose_ops(device, dtype, widths)
     try:
-        runner = _load_runner(checkpoint, family, operations, scheme, plan)
+        runner = _load_runner(checkpoint, family, operations, scheme, plan, in_place)
         return Model(checkpoint, family, runner, limits or Limits())
     except torch.OutOfMemoryError:
         raise LoadError(
@@ -119,14 +125,19 @@ def _scheme_to_apply(checkpoint: Checkpoint, quantize: str | None, group_size: i
 
 @torch.inference_mode()
 def _load_runner(
-    checkpoint: Checkpoint, family: Family, ops: Ops, scheme: Scheme | None, plan: memory.MemoryPlan
+    checkpoint: Checkpoint,
+    family: Family,
+    ops: Ops,
+    scheme: Scheme | None,
+    plan: memory.MemoryPlan,
+    in_place: bool,
 ) -> Runner:
     config = family.decoder
     weights = Weights(checkpoint.weights, ops.device, ops.dtype)
     encoder = family.vision.load(weights, ops) if family.vision else None
     memory.release_unused(ops.device)
     size = packed_bytes(config, ops.dtype.itemsize, scheme or checkpoint.scheme)
-    arena = Arena(size if ops.device.type == "cuda" else 0, ops.device)
+    arena = Arena(size if ops.device.type == "cuda" and not in_place else 0, ops.device)
     with tqdm(
         total=config.layers, desc="Loading", unit="layer", leave=False, file=sys.stderr, delay=0.5
     ) as bar:
@@ -137,6 +148,7 @@ def _load_runner(
             quantizer=make_quantizer(scheme) if scheme else None,
             keep=arena.keep,
             on_layer=bar.update,
+            embedding_on_host=plan.embedding_on_host,
         )
     memory.release_unused(ops.device)
     return Runner(decoder, family.vision, encoder, plan)

@@ -58,8 +58,19 @@ class PagedAttention:
         out = queries.new_empty(queries.shape)
         self._launcher(
             self._kernel,
-            (splits, self._head_blocks, rows),
-            *(queries, queries.stride(0), cache, lengths, cached, tables, page_table, page_table.stride(0)),
+            (max(splits * self._head_blocks * rows, self._launcher.card.multiprocessors),),
+            *(
+                queries,
+                queries.stride(0),
+                rows,
+                splits,
+                cache,
+                lengths,
+                cached,
+                tables,
+                page_table,
+                page_table.stride(0),
+            ),
             *(window or _NO_WINDOW, self._scale, self._parts, self._arrivals, out),
         )
         return out

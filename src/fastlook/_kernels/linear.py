@@ -1,15 +1,14 @@
-"""Launches linear.cu and unpack.cu."""
+"""Launches linear.cu, matvec.cu and unpack.cu."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from fastlook._kernels.compiler import Program
-from fastlook._kernels.launcher import Kernel, Launcher
+from fastlook._kernels.launcher import Card, Kernel, Launcher
 from fastlook._kernels.packing import Format, Matrix
-from fastlook._kernels.tiling import Problem, Tiling, choose_tiling, row_bucket
+from fastlook._kernels.tiling import Problem, choose_tiling, row_bucket
 
 
 class Epilogue(IntEnum):
@@ -32,45 +31,45 @@ class Plan(NamedTuple):
     normalizes: bool  # False if the norm was asked for and its input does not fit in shared memory
 
 
-def make_plan(problem: Problem, tiling: Tiling, epilogue: Epilogue, biased: bool, heads: Heads) -> Plan:
-    normalizes, shared_bytes = problem.norm and tiling.staged, tiling.shared_bytes(problem)
+def plan_product(
+    card: Card, matrix: Matrix, rows: int, epilogue: Epilogue, norm: bool, biased: bool, heads: Heads
+) -> Plan:
+    constants = {"FORMAT": matrix.format, "N": matrix.rows, "K": matrix.columns, "GROUP": matrix.group}
+    constants |= {"EPILOGUE": epilogue, "BIAS": biased}
+    constants |= {"HEADS": heads.heads, "KV_HEADS": heads.kv_heads, "HEAD_DIM": heads.head_dim}
+    problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, row_bucket(rows), norm)
+    if matrix.format == Format.DENSE and rows == 1:
+        return _plan_matvec(problem, constants)
+    tiling = choose_tiling(problem, card)
     program = Program.of(
         "linear.cu",
-        FORMAT=problem.format,
-        N=problem.features,
-        K=problem.columns,
-        GROUP=problem.group,
+        **constants,
         ROWS=problem.rows,
         WARPS_N=tiling.warps_n,
         WARPS_K=tiling.warps_k,
         STAGES=tiling.stages,
-        PREFETCH=tiling.prefetch,
         STAGED=tiling.staged,
+        INTEGER=tiling.integer,
+        NORM=norm and tiling.staged,
         BLOCKS_PER_SM=tiling.blocks_per_sm,
-        SHARED_BYTES=shared_bytes,
-        NORM=normalizes,
-        BIAS=biased,
-        EPILOGUE=epilogue,
-        HEADS=heads.heads,
-        KV_HEADS=heads.kv_heads,
-        HEAD_DIM=heads.head_dim,
+        SHARED_BYTES=tiling.shared_bytes(problem),
     )
-    kernel = Kernel(program, "linear", 32 * tiling.warps_n * tiling.warps_k, shared_bytes)
-    return Plan(kernel, tiling.blocks, normalizes)
+    kernel = Kernel(
+        program, "linear", 32 * tiling.warps_n * tiling.warps_k, tiling.requested_bytes(problem, card)
+    )
+    return Plan(kernel, min(card.multiprocessors, problem.tiles), norm and tiling.staged)
 
 
-def plan_product(
-    launcher: Launcher, matrix: Matrix, rows: int, epilogue: Epilogue, norm: bool, biased: bool, heads: Heads
-) -> Plan:
-    problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, row_bucket(rows), norm)
-    return make_plan(problem, choose_tiling(problem, launcher.card), epilogue, biased, heads)
+def _plan_matvec(problem: Problem, constants: dict[str, int]) -> Plan:
+    pairs = 2 if problem.columns <= 4096 and problem.features >= 2048 else 1
+    threads = 32 * min(-(-problem.columns // 512), 8 if problem.columns <= 16384 else 16)
+    program = Program.of("matvec.cu", **constants, THREADS=threads, PAIRS=pairs, NORM=problem.norm)
+    return Plan(Kernel(program, "matvec", threads), problem.tiles * 8 // pairs, problem.norm)
 
 
-def unpack(launcher: Launcher, matrix: Matrix) -> Tensor:
-    """The dense matrix, with its columns in stored order."""
-    if matrix.format == Format.DENSE:
-        return matrix.data
-    out = torch.empty(matrix.rows, matrix.columns, dtype=launcher.dtype, device=launcher.device)
+def unpack(launcher: Launcher, matrix: Matrix, space: Tensor) -> Tensor:
+    """The dense matrix, with its columns in stored order, written to the start of `space`."""
+    out = space[: matrix.rows * matrix.columns].view(matrix.rows, matrix.columns)
     program = Program.of("unpack.cu", FORMAT=matrix.format, K=matrix.columns, GROUP=matrix.group)
     pieces = matrix.data.nbytes // 16
     launcher(Kernel(program, "unpack", 256), (-(-pieces // 256),), matrix.data, matrix.scales, out, pieces)

@@ -1,4 +1,9 @@
-"""Chooses how linear.cu divides a product. It goes by rule, since tuning would slow every start."""
+"""Chooses how linear.cu divides a product. It goes by rule, since tuning would slow every start.
+
+With PDL a kernel starts while the one before it runs. If two blocks of one kernel then land on the same
+multiprocessor, they share its bandwidth and finish late. So a large product asks for more than half of the
+shared memory, and a small one for more than a third: one of each fits, and little else does.
+"""
 
 from typing import NamedTuple
 
@@ -25,43 +30,47 @@ class Problem(NamedTuple):
     def tiles(self) -> int:
         return -(-self.features // 16)
 
+    @property
+    def has_zeros(self) -> bool:
+        return self.format in (Format.INT8, Format.INT4)
+
 
 class Tiling(NamedTuple):
     warps_n: int
     warps_k: int
     stages: int
     staged: bool
-    blocks: int
-    blocks_per_sm: int = 2  # bounds registers, so that the next kernel fits beside this one
-    prefetch: int = 0
+    integer: bool
+    blocks_per_sm: int
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in linear.cu."""
         step = problem.format.step_columns
-        has_zeros = problem.format in (Format.INT8, Format.INT4)
-        stage = 2048 + has_zeros * 64 * (step // (problem.group or step))
-        x = problem.rows * (2 * problem.steps * step + 64 + 128)
-        return self.warps_n * self.warps_k * (self.stages * stage + 64 * problem.rows) + self.staged * x
+        groups = step // (problem.group or step)
+        warp = self.stages * (2048 + problem.has_zeros * 64 * groups) + 64 * problem.rows
+        row = problem.steps * (2 * step + self.integer * 8 * groups) + 64 + 128
+        return self.warps_n * self.warps_k * warp + self.staged * problem.rows * row + 16
+
+    def requested_bytes(self, problem: Problem, card: Card) -> int:
+        return max(self.shared_bytes(problem), card.shared_bytes // (self.blocks_per_sm + 1))
 
 
 def row_bucket(rows: int) -> int:
     return next(bucket for bucket in ROW_BUCKETS if rows <= bucket)
 
 
-def even_blocks(problem: Problem, warps_n: int, most: int) -> int:
-    """The fewest blocks that finish in as few rounds as `most` would."""
-    groups = -(-problem.tiles // warps_n)
-    return -(-groups // -(-groups // most))
-
-
 def choose_tiling(problem: Problem, card: Card) -> Tiling:
-    room = card.shared_bytes // (2 if card.shared_bytes > 128 * 1024 else 1) - _RESERVED_PER_BLOCK
+    shares = problem.rows == 1 and card.shared_bytes > 128 * 1024
+    is_small = shares and not problem.norm  # in a layer, products with and without a norm alternate
+    fraction = 0.48 if is_small else 0.52 if shares else 1.0
+    room = fraction * card.shared_bytes - _RESERVED_PER_BLOCK
     warps_k = max(min(8, problem.steps), -(-problem.rows // 4))
-    warps_n = 2 if problem.tiles > card.multiprocessors and problem.rows <= 8 else 1
-    blocks = even_blocks(problem, warps_n, card.multiprocessors * (1 if problem.rows <= 8 else 2))
+    warps_n = 2 if problem.rows > 1 and problem.tiles > card.multiprocessors and room > 96 * 1024 else 1
+    may_stage = problem.rows <= (8 if problem.norm else 1)
+    integer = problem.has_zeros and card.architecture >= 80
     options = (
-        Tiling(warps_n, warps_k, stages, staged, blocks)
-        for staged, depths in ((True, (4, 3, 2)), (False, (4, 3, 2, 1)))
-        for stages in depths
+        Tiling(warps_n, warps_k, stages, staged, staged and integer, 2 if is_small else 1)
+        for staged in (may_stage, False)
+        for stages in range(6 if shares and problem.norm else 4, 1 if staged else 0, -1)
     )
     return next(option for option in options if option.shared_bytes(problem) <= room)

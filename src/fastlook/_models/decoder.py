@@ -59,6 +59,8 @@ class Decoder:
         ops = self.ops
         table = ops.rotary_table(step.positions, self.frequencies, self.axes, self.config.rotary.gain)
         for index, layer in enumerate(self.layers):
+            if deep is not None and 0 < index <= len(deep.features):
+                hidden.index_add_(0, deep.rows, deep.features[index - 1])
             qkv = ops.project_qkv(hidden, layer.attention, table, cache[index], step)
             attended = ops.attend(qkv, layer.attention, cache[index], step)
             del qkv
@@ -71,8 +73,6 @@ class Decoder:
             hidden = ops.project_add(
                 ops.project_gated(hidden, layer.mlp_norm, layer.gate_up), layer.down, hidden
             )
-            if deep is not None and index < len(deep.features):
-                hidden.index_add_(0, deep.rows, deep.features[index])
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -109,6 +109,7 @@ def load_decoder(
     quantizer: Quantizer | None = None,
     keep: Callable[[Linear], Linear] = lambda linear: linear,
     on_layer: Callable[[], object] = lambda: None,
+    embedding_on_host: bool = False,
 ) -> Decoder:
     """Reads one matrix at a time, so a model that is quantized here is never whole on the device."""
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
@@ -145,6 +146,8 @@ def load_decoder(
         )
 
     embedding = body.tensor("embed_tokens.weight", config.vocab_size, hidden)
+    if embedding_on_host:
+        embedding = embedding.cpu().pin_memory()
     head = embedding if config.tied_head else top.matrix("lm_head.weight", config.vocab_size, hidden)
     layers = [layer(body.under(f"layers.{index}"), window) for index, window in enumerate(config.windows)]
     return Decoder(

@@ -27,6 +27,7 @@ _MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, t
 class CudaOps(Ops):
     """Needs widths that are multiples of 16, as `choose_ops` checks for the decoder."""
 
+    reads_host_memory = True
     short_run = 64
     reads_whole_page_table = False
 
@@ -91,7 +92,7 @@ class CudaOps(Ops):
     # The decoder
 
     def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
-        out = table.new_empty(len(tokens), table.shape[1])
+        out = tokens.new_empty(len(tokens), table.shape[1], dtype=table.dtype)
         for_each(self.launcher, "embed", out.numel() // 8, tokens, sampled, table, table.shape[1] // 8, out)
         return out
 

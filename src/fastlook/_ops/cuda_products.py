@@ -22,6 +22,7 @@ class Products:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._plans: dict[Hashable, Plan] = {}
+        self._unpacked = torch.empty(0, dtype=launcher.dtype, device=launcher.device)
         self._has_fp8_cores = launcher.card.architecture >= 89
 
     def fuses(self, x: Tensor, linear: Linear[Matrix]) -> bool:
@@ -44,7 +45,7 @@ class Products:
         choices = (len(x), epilogue, norm is not None, linear.bias is not None, heads)
         key = (matrix.format, matrix.rows, matrix.columns, matrix.group, choices)
         plan = self._plans.get(key) or self._plans.setdefault(
-            key, plan_product(self._launcher, matrix, *choices)
+            key, plan_product(self._launcher.card, matrix, *choices)
         )
         if not plan.normalizes:
             x = self._normalized(x, norm)
@@ -85,7 +86,13 @@ class Products:
         return matrix.format == Format.FP8 and self._has_fp8_cores and matrix.rows % 16 == 0
 
     def _dense_operands(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
-        return x if matrix.order is None else x.index_select(1, matrix.order), unpack(self._launcher, matrix)
+        if matrix.format == Format.DENSE:
+            return x, matrix.data
+        # One buffer serves every matrix and every graph. It reaches its size when the model rehearses.
+        if len(self._unpacked) < matrix.rows * matrix.columns:
+            self._unpacked = x.new_empty(matrix.rows * matrix.columns)
+        dense = unpack(self._launcher, matrix, self._unpacked)
+        return (x if matrix.order is None else x.index_select(1, matrix.order)), dense
 
     def _normalized(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:

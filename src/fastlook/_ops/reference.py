@@ -16,6 +16,7 @@ from fastlook._quant.weight import Weight
 class Ops:
     """Operations are cut where the fast kernels fuse. A subclass overrides those that it does faster."""
 
+    reads_host_memory = False  # whether `embed` can take its table from pinned memory
     short_run = 1  # the longest run whose rows attend through the page table
     reads_whole_page_table = True  # so steps should bring no more of the table than they need
 

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fastlook._media.picture import ImagePlan
@@ -12,11 +13,12 @@ from fastlook._prompt.prompt import PlacedImage
 
 
 class FeatureCache:
-    def __init__(self, encoder: ImageEncoder, ops: Ops, max_bytes: int) -> None:
+    def __init__(self, encoder: ImageEncoder, ops: Ops, depth: int, width: int, max_bytes: int) -> None:
         self.hits = 0
         self.misses = 0
         self._encoder = encoder
         self._ops = ops
+        self._depth, self._width = depth, width
         self._max_bytes = max_bytes
         self._kept: OrderedDict[bytes, Tensor] = OrderedDict()  # longest unused first
 
@@ -27,7 +29,10 @@ class FeatureCache:
             self._kept.move_to_end(image.key)
             return self._kept[image.key]
         self.misses += 1
-        features = self._kept[image.key] = self.encode(image.picture.pixels, image.plan)
+        # Allocated before the tower's temporaries, so that it does not end up in the middle of free memory.
+        shape = (self._depth, image.plan.tokens, self._width)
+        features = torch.empty(shape, dtype=self._ops.dtype, device=self._ops.device)
+        self._kept[image.key] = features.copy_(self.encode(image.picture.pixels, image.plan))
         size = sum(kept.nbytes for kept in self._kept.values())
         while size > self._max_bytes:
             size -= self._kept.popitem(last=False)[1].nbytes

@@ -30,6 +30,7 @@ class MemoryPlan:
     max_pages: int
     feature_bytes: int
     working_bytes: int  # one step's temporaries and the feature cache
+    embedding_on_host: bool
 
 
 @dataclass(frozen=True)
@@ -37,13 +38,20 @@ class _Needs:
     family: Family
     itemsize: int
     scheme: Scheme | None
+    embedding_on_host: bool = False
 
     @property
     def weights(self) -> int:
         config, vision = self.family.decoder, self.family.vision
-        tables = config.vocab_size * config.hidden_size * self.itemsize * (1 if config.tied_head else 2)
+        tables = (
+            config.vocab_size
+            * config.hidden_size
+            * self.itemsize
+            * (1 if config.tied_head or self.embedding_on_host else 2)
+        )
         tower = vision.weight_bytes(self.itemsize) if vision else 0
-        return packed_bytes(config, self.itemsize, self.scheme) + tables + tower
+        unpacked = 2 * config.intermediate_size * config.hidden_size * self.itemsize if self.scheme else 0
+        return packed_bytes(config, self.itemsize, self.scheme) + unpacked + tables + tower
 
     @property
     def page(self) -> int:
@@ -55,10 +63,8 @@ class _Needs:
 
     def working(self, chunk_rows: int, context: int) -> int:
         config, vision = self.family.decoder, self.family.vision
-        step = chunk_rows * (3 * config.hidden_size + 3 * config.intermediate_size) * self.itemsize
+        step = chunk_rows * (2 * config.hidden_size + 3 * config.intermediate_size) * self.itemsize
         step += context * config.kv_bytes_per_token(self.itemsize) // config.layers  # gathered keys
-        if self.scheme:  # prefill unpacks one matrix at a time
-            step += 2 * config.intermediate_size * config.hidden_size * self.itemsize
         logits = _max_running(chunk_rows) * config.vocab_size * 8
         tower = vision.working_bytes(context, self.itemsize) if vision else 0
         return max(step, logits, tower) + self.features(chunk_rows)
@@ -79,7 +85,7 @@ def _pages(tokens: int) -> int:
 
 
 def _max_running(chunk_rows: int) -> int:
-    return max(8, chunk_rows // 16)
+    return max(8, chunk_rows // 12)
 
 
 def parse_size(size: int | str) -> int:
@@ -89,15 +95,19 @@ def parse_size(size: int | str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def measure_memory(device: torch.device, max_memory: int | None) -> tuple[int, int]:
-    """The bytes that the process may hold, and how many of them CUDA itself takes."""
+def weight_bytes(family: Family, itemsize: int) -> int:
+    return _Needs(family, itemsize, None).weights
+
+
+def measure_memory(device: torch.device, max_memory: int | None, held: int = 0) -> tuple[int, int]:
+    """The bytes that the process may hold, `held` included, and how many of them CUDA itself takes."""
     if device.type != "cuda":
-        available = psutil.virtual_memory().available
+        available = psutil.virtual_memory().available + held
         return min(available, max_memory or available), 0
     release_unused(device)
     free, total = torch.cuda.mem_get_info(device)
     context = min(total - free - torch.cuda.memory_reserved(device), _LARGEST_CUDA_CONTEXT)
-    return min(free + context, max_memory or total), context + _CUDA_LIBRARIES
+    return min(free + held + context, max_memory or total), context + _CUDA_LIBRARIES
 
 
 def plan_memory(
@@ -110,10 +120,13 @@ def plan_memory(
     overhead: int,
     chunk_sizes: tuple[int, ...],
     fill: bool,
+    reads_host_memory: bool,
 ) -> MemoryPlan:
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
     needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
     least = context or min(_USEFUL_CONTEXT, family.decoder.max_positions)
+    if reads_host_memory and needs.total(chunk_sizes[-1], least) > budget:
+        needs = replace(needs, embedding_on_host=True)  # a step reads only a few of its rows
     chunk_rows = next((rows for rows in chunk_sizes if needs.total(rows, least) <= budget), chunk_sizes[-1])
     fitting = needs.largest_context(budget, chunk_rows)
     if fitting < (context or least // 4):
@@ -133,6 +146,7 @@ def plan_memory(
         max_pages=max_pages,
         feature_bytes=needs.features(chunk_rows),
         working_bytes=working,
+        embedding_on_host=needs.embedding_on_host and not family.decoder.tied_head,
     )
 
 

@@ -28,7 +28,11 @@ class Runner:
         self.plan = plan
         self.ops = ops = decoder.ops
         self.cache = KVCache(decoder.config, plan, ops)
-        self.features = FeatureCache(encoder, ops, plan.feature_bytes) if encoder else None
+        self.features = None
+        if vision and encoder:
+            self.features = FeatureCache(
+                encoder, ops, vision.depth, decoder.config.hidden_size, plan.feature_bytes
+            )
         self.runs_ahead = ops.device.type == "cuda"  # whether launching a step returns before it has run
         self._graphs = Graphs(self._short_step, ops.device) if ops.device.type == "cuda" else None
         self._vision = vision
@@ -36,8 +40,9 @@ class Runner:
 
     def warm_up(self) -> None:
         """Compiles every kernel that any request can need."""
-        reserve_working_memory(self.ops.device, self.plan.working_bytes)
         self.ops.compile_kernels(self._rehearse)
+        release_unused(self.ops.device)
+        reserve_working_memory(self.ops.device, self.plan.working_bytes)
 
     def grow_cache(self, wanted: int) -> int:
         if self.cache.can_grow:

@@ -90,6 +90,7 @@ template <class T> T min(T a, T b) { return a < b ? a : b; }
 template <class T> T max(T a, T b) { return a > b ? a : b; }
 template <class T> T __ldcg(const T* from) { return *from; }
 template <class T> T __shfl_xor_sync(unsigned, T value, int bit) { return emulator::exchange(value)(threadIdx.x % 32 ^ bit); }
+template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)(lane); }
 template <class T> T __shfl_up_sync(unsigned, T value, int by) { return emulator::exchange(value)(max(int(threadIdx.x % 32) - by, 0)); }
 inline void __syncwarp() { emulator::pause(emulator::AT_WARP_BARRIER); }
 inline void __syncthreads() { emulator::pause(emulator::AT_BLOCK_BARRIER); }
@@ -102,7 +103,7 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 inline void signal_next_kernel() {}
 inline void wait_for_earlier_kernels() {}
-inline void prefetch_to_l2(const void*, unsigned) {}
+inline uint4 load_early(const uint4* from) { return *from; }
 inline unsigned arrive(unsigned* counter) { return (*counter)++; }
 
 inline void copy_async(void* to, const void* from, bool valid) {
@@ -157,15 +158,26 @@ inline unsigned pick_bytes(unsigned a, unsigned b, unsigned selector) {
 }
 inline unsigned mask_and_flip(unsigned bits, unsigned mask, unsigned flip) { return bits & mask ^ flip; }
 
-inline void mma(float (&sum)[4], uint4 a, unsigned b0, unsigned b1) {
+// Calls visit(i, a word of a, the word of b that it meets) for each of this lane's four sums.
+template <class Visit> void meet_operands(uint4 a, uint2 b, Visit visit) {
   struct Operands { unsigned a[4], b[2]; };
-  auto of_lane = emulator::exchange(Operands{{a.x, a.y, a.z, a.w}, {b0, b1}});
+  auto of_lane = emulator::exchange(Operands{{a.x, a.y, a.z, a.w}, {b.x, b.y}});
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; i++)
     for (int quad_lane = 0; quad_lane < 4; quad_lane++) {
       const Operands left = of_lane(lane / 4 * 4 + quad_lane), right = of_lane((lane % 4 * 2 + i % 2) * 4 + quad_lane);
-      for (int k = 0; k < 4; k++) sum[i] += element_of(left.a[i / 2 + k / 2 * 2], k % 2) * element_of(right.b[k / 2], k % 2);
+      for (int k = 0; k < 2; k++) visit(i, left.a[i / 2 + 2 * k], right.b[k]);
     }
+}
+inline void mma(float (&sum)[4], uint4 a, unsigned b0, unsigned b1) {
+  meet_operands(a, {b0, b1}, [&](int i, unsigned left, unsigned right) {
+    for (int k = 0; k < 2; k++) sum[i] += element_of(left, k) * element_of(right, k);
+  });
+}
+inline void mma_bytes(int (&sum)[4], uint4 a, uint2 b) {
+  meet_operands(a, b, [&](int i, unsigned left, unsigned right) {
+    for (int k = 0; k < 32; k += 8) sum[i] += (unsigned char)(left >> k) * (signed char)(right >> k);
+  });
 }
 template <bool TRANSPOSED> uint4 load_matrices(const void* row) {
   auto row_of = emulator::exchange(*(const uint4*)row);

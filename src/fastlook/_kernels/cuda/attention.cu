@@ -50,25 +50,29 @@ INLINE void fetch(uint4 (&to)[PAGE_SIZE][OCTETS + 1], const Element* from, int f
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
-    const Element* queries, int query_stride, const Element* cache, const int* lengths, const int* cached_lengths,
+    const Element* queries, int query_stride, int all_rows, int max_splits, const Element* cache,
+    const int* lengths, const int* cached_lengths,
     const int* tables, const int* page_table, int table_stride, int window, float scale_log2,
     float* shared_parts, unsigned* arrivals, Element* out) {
   DYNAMIC_SHARED(memory);
   __shared__ bool is_last;
   WarpMemory* warps = (WarpMemory*)memory;
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, split = blockIdx.x, row = blockIdx.z;
-  const int kv_head = blockIdx.y / HEAD_BLOCKS, first_head = kv_head * GROUP_HEADS + blockIdx.y % HEAD_BLOCKS * 8;
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const int split = blockIdx.x % max_splits, task = blockIdx.x / max_splits;
+  const int head_block = task % (KV_HEADS * HEAD_BLOCKS), row = task / (KV_HEADS * HEAD_BLOCKS);
+  const int kv_head = head_block / HEAD_BLOCKS, first_head = kv_head * GROUP_HEADS + head_block % HEAD_BLOCKS * 8;
   signal_next_kernel();
 
   // The step's description came by a copy before the step began, so it can be read before the wait.
-  const int length = lengths[row], cached = cached_lengths[row], table = tables[row];
+  const bool is_spare = row >= all_rows;
+  const int length = is_spare ? 0 : lengths[row], cached = is_spare ? 0 : cached_lengths[row], table = is_spare ? 0 : tables[row];
   int rows = 1;
-  while (rows < BLOCK_ROWS && row + rows < gridDim.z && tables[row + rows] == table && lengths[row + rows] == length + rows) rows++;
+  while (rows < BLOCK_ROWS && row + rows < all_rows && tables[row + rows] == table && lengths[row + rows] == length + rows) rows++;
   const int longest = length + rows - 1, end_page = ceil_div(longest, PAGE_SIZE);
   const int first_page = max(length - window, 0) / PAGE_SIZE;
-  const int splits = min((int)gridDim.x, ceil_div(end_page - first_page, WARPS));
+  const int splits = min(max_splits, ceil_div(end_page - first_page, WARPS));
   if (length == 0 || (length - 1 - cached) % BLOCK_ROWS || split >= splits) {
-    if (blockIdx.x + blockIdx.y + blockIdx.z == 0) wait_for_earlier_kernels();  // one block keeps the chain whole
+    if (blockIdx.x == 0 || gridDim.x <= 132) wait_for_earlier_kernels();  // one block keeps the chain whole
     return;
   }
   const int columns = HEAD_BLOCKS > 1 ? min(8, (kv_head + 1) * GROUP_HEADS - first_head) : rows * BLOCK_HEADS;
@@ -152,8 +156,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
     const float inverse = __fdividef(1, part.weight);
     *(unsigned*)(out + column_offset(column, HEADS * HEAD_DIM) + feature) = make_pair(part.values.x * inverse, part.values.y * inverse);
   };
-  const int task = row * gridDim.y + blockIdx.y;
-  auto shared_part = [&](int of_split, int column) { return shared_parts + ((task * gridDim.x + of_split) * 8 + column) * PART_FLOATS; };
+  auto shared_part = [&](int of_split, int column) { return shared_parts + ((task * max_splits + of_split) * 8 + column) * PART_FLOATS; };
   for (int i = 2 * threadIdx.x; i < columns * HEAD_DIM; i += 2 * THREADS) {
     const int column = i / HEAD_DIM, feature = i % HEAD_DIM;
     Part parts[WARPS];

@@ -58,11 +58,11 @@ struct Max {
   template <class T> INLINE T operator()(T a, T b) const { return a > b ? a : b; }
 };
 
-// Combines the lanes that differ only in the bits from FIRST_BIT up.
-template <int FIRST_BIT = 1, class T, class Combine>
+// Combines the lanes that differ only in the bits from FIRST_BIT up to END_BIT.
+template <int FIRST_BIT = 1, int END_BIT = 32, class T, class Combine>
 INLINE T across_lanes(T value, Combine combine) {
 #pragma unroll
-  for (int bit = FIRST_BIT; bit < 32; bit *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
+  for (int bit = FIRST_BIT; bit < END_BIT; bit *= 2) value = combine(value, __shfl_xor_sync(ALL_LANES, value, bit));
   return value;
 }
 

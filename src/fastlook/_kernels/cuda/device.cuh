@@ -18,10 +18,11 @@ INLINE void wait_for_earlier_kernels() {
 #endif
 }
 
-INLINE void prefetch_to_l2(const void* from, unsigned bytes) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
+// A load that stays before the wait. The compiler moves a read-only (.nc) load behind it.
+INLINE uint4 load_early(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0,%1,%2,%3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
 }
 
 // Copies 16 bytes to shared memory, or writes zeros there if not `valid`.
@@ -113,6 +114,15 @@ INLINE void mma(float (&sum)[4], uint4 a, unsigned b0, unsigned b1) {
       : MMA_SUM : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 #endif
 }
+
+#if __CUDA_ARCH__ >= 800
+// The same for 32 columns of unsigned bytes in `a` and signed bytes in `b`.
+INLINE void mma_bytes(int (&sum)[4], uint4 a, uint2 b) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+#endif
 
 // Four 8 x 8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool TRANSPOSED>
