@@ -17,7 +17,7 @@ def test_reference_operations_run_inside_graphs():
         model = fastlook.load(folder, device="cuda", dtype="float32")
     with model:
         actual = trace_logits(model, "What?", images, forced=forced)
-        assert model._runner._graphs._captured
+        assert len(model._runner._graphs) == 1
         torch.testing.assert_close(
             actual, reference_logits(folder, "What?", images, forced=forced), atol=1e-3, rtol=0
         )

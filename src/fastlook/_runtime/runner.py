@@ -10,14 +10,15 @@ from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.family import ImageEncoder, Vision
 from fastlook._ops.types import PAGE_SIZE, Run
 from fastlook._runtime import sampler, step_inputs
+from fastlook._runtime.capture import GraphPool
 from fastlook._runtime.features import FeatureCache
-from fastlook._runtime.graphs import Graphs
 from fastlook._runtime.job import Job
 from fastlook._runtime.kv_cache import KVCache
 from fastlook._runtime.memory import MemoryPlan, release_unused, reserve_working_memory
 from fastlook._scheduling.scheduler import Chunk
 
 GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_MAX_GRAPHS = 64
 
 
 class Runner:
@@ -34,7 +35,7 @@ class Runner:
                 encoder, ops, vision.depth, decoder.config.hidden_size, plan.feature_bytes
             )
         self.runs_ahead = ops.device.type == "cuda"  # whether launching a step returns before it has run
-        self._graphs = Graphs(self._short_step, ops.device) if ops.device.type == "cuda" else None
+        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if ops.device.type == "cuda" else None
         self._vision = vision
         self._sampled = torch.zeros(1, dtype=torch.int32, device=ops.device)
 
@@ -46,7 +47,7 @@ class Runner:
 
     def grow_cache(self, wanted: int) -> int:
         if self.cache.can_grow:
-            if self._graphs:
+            if self._graphs is not None:
                 self._graphs.clear()
             release_unused(self.ops.device)
             self.cache.grow(wanted)
@@ -68,7 +69,7 @@ class Runner:
         long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
         is_deep = placed is not None and len(placed.features) > 1
         graphs = None if long_runs or is_deep or rows > GRAPH_ROWS[-1] else self._graphs
-        padded = GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)] if graphs else rows
+        padded = GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)] if graphs is not None else rows
         packed = self.ops.upload(step_inputs.pack(chunks, padded))
         hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding)
         if placed:
@@ -77,8 +78,8 @@ class Runner:
         last_rows = [run.first_row + run.rows - 1 for run, c in zip(runs, chunks, strict=True) if c.samples]
         wanted = None if len(last_rows) == rows else self.ops.upload(np.array(last_rows, np.int64))
         width = self._table_width(runs, rounded=graphs is not None)
-        if graphs:
-            hidden = graphs(hidden, packed, width=width)
+        if graphs is not None:
+            hidden = self._graphed_step(graphs, hidden, packed, width)
             hidden = hidden[:rows] if wanted is None else hidden[wanted]
         else:
             step = step_inputs.unpack(packed, self.cache.page_table[:, :width], long_runs)
@@ -92,9 +93,18 @@ class Runner:
         self._sampled = samples.on_device
         return samples
 
-    def _short_step(self, hidden: Tensor, packed: Tensor, width: int) -> Tensor:
-        step = step_inputs.unpack(packed, self.cache.page_table[:, :width])
-        return self.decoder.forward(hidden, step, self.cache.layers)
+    def _graphed_step(self, graphs: GraphPool[Tensor], hidden: Tensor, packed: Tensor, width: int) -> Tensor:
+        key = (len(hidden), width)
+        if captured := graphs.find(key):
+            return captured.replay((hidden, packed))
+
+        def run(hidden: Tensor, packed: Tensor) -> Tensor:
+            step = step_inputs.unpack(packed, self.cache.page_table[:, :width])
+            return self.decoder.forward(hidden, step, self.cache.layers)
+
+        result = run(hidden, packed)
+        graphs.capture(key, run, (hidden, packed))
+        return result
 
     def _table_width(self, runs: list[Run], rounded: bool) -> int:
         whole = self.cache.page_table.shape[1]

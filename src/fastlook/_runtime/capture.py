@@ -1,0 +1,68 @@
+"""A bounded set of CUDA graphs in one memory pool. The engine and `GraphRunner` both rest on it."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+R = TypeVar("R")
+
+
+class Captured(NamedTuple, Generic[R]):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+    output: R
+
+    def replay(self, tensors: Sequence[Tensor]) -> R:
+        """The result is valid until any graph of the same pool is replayed."""
+        for held, tensor in zip(self.inputs, tensors, strict=True):
+            held.copy_(tensor)
+        self.graph.replay()
+        return self.output
+
+
+class GraphPool(Generic[R]):
+    """Callers run a function for real before they capture it. That run is the warm-up, and since capturing
+    runs nothing on the device, no state advances twice.
+    """
+
+    def __init__(self, device: torch.device, capacity: int) -> None:
+        self._capacity = capacity
+        self._stream = torch.cuda.Stream(device)
+        self._captured: OrderedDict[Hashable, Captured[R]] = OrderedDict()  # longest unused first
+
+    def __len__(self) -> int:
+        return len(self._captured)
+
+    def find(self, key: Hashable) -> Captured[R] | None:
+        if key in self._captured:
+            self._captured.move_to_end(key)
+        return self._captured.get(key)
+
+    def capture(self, key: Hashable, function: Callable[..., R], like: Sequence[Tensor]) -> None:
+        with torch.inference_mode(False):  # so that they can be written to in any mode
+            inputs = [torch.empty_like(tensor, requires_grad=False) for tensor in like]
+        graph = torch.cuda.CUDAGraph()
+        pool = next((captured.graph.pool() for captured in self._captured.values()), None)
+        self._stream.wait_stream(torch.cuda.current_stream(self._stream.device))
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")  # other threads may work on
+            try:
+                output = function(*inputs)
+            except BaseException:
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+        torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+        self._captured[key] = Captured(graph, inputs, output)
+        if len(self._captured) > self._capacity:
+            self._captured.popitem(last=False)
+
+    def clear(self) -> None:
+        """Call when a tensor that the graphs use in place is about to move."""
+        torch.cuda.synchronize(self._stream.device)
+        self._captured.clear()
