@@ -3,6 +3,7 @@
 import torch
 
 from fastlook._errors import InputError, LoadError
+from fastlook._kernels.cpu.processor import obstacle_to_cpu_kernels
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -33,7 +34,10 @@ def choose_device(device: str | torch.device | None) -> torch.device:
     )
 
 
-def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    dtype: str | torch.dtype | None, device: torch.device, for_kernels: bool = False
+) -> torch.dtype:
+    """`for_kernels` says that fastlook's own kernels will run the model, where they can."""
     if dtype is not None:
         name = str(dtype).removeprefix("torch.")
         if name not in _DTYPES:
@@ -41,6 +45,9 @@ def choose_dtype(dtype: str | torch.dtype | None, device: torch.device) -> torch
         return _DTYPES[name]
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    if device.type == "cpu":  # without instructions for it, bfloat16 is many times slower than float32
-        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    if device.type == "cpu":
+        # The kernels read half the bytes in bfloat16, and compute in float32 where they must. PyTorch's own
+        # bfloat16 is many times slower than its float32 on a processor without instructions for it.
+        is_fast = torch.cpu._is_avx512_bf16_supported() or (for_kernels and not obstacle_to_cpu_kernels())
+        return torch.bfloat16 if is_fast else torch.float32
     return torch.float16

@@ -77,7 +77,7 @@ def load_checkpoint(
     """`in_place` is for weights that are already on the device, and must be used where they lie."""
     family = family_of(checkpoint)
     device = choose_device(device)
-    dtype = choose_dtype(dtype, device)
+    dtype = choose_dtype(dtype, device, for_kernels=ops is None)
     scheme = _scheme_to_apply(checkpoint, quantize, group_size)
     if context is not None:
         context = whole_number("context", context, 1, family.decoder.max_positions)
@@ -87,7 +87,8 @@ def load_checkpoint(
     held = memory.weight_bytes(family, dtype.itemsize) if in_place else 0
     allowed, overhead = memory.measure_memory(device, cap, held)
     widths = (family.decoder.hidden_size, family.decoder.intermediate_size, family.decoder.head_dim)
-    operations = ops(device, dtype) if ops else choose_ops(device, dtype, widths)
+    quantized = bool(scheme or checkpoint.scheme)
+    operations = ops(device, dtype) if ops else choose_ops(device, dtype, widths, quantized)
     plan = memory.plan_memory(
         family,
         itemsize=dtype.itemsize,

@@ -1,0 +1,125 @@
+"""How kernels read a matrix. It stays as the checkpoint has it, so loading copies and repacks nothing."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastlook._kernels.cpu.arithmetic import KINDS, widen, write
+from fastlook._kernels.cpu.code import Code
+from fastlook._kernels.cpu.values import Pointer, Value
+from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
+
+_BITS = {"int4": 4, "int8": 8, "fp8": 8, "i16": 16, "half": 16, "float": 32}
+_FP8_AS_HALF = 256  # the ratio of an e4m3 number to the float16 with the same exponent and fraction bits
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rows are read a chunk at a time: two vectors of columns, which never straddle a group."""
+
+    format: str  # one of _BITS
+    rows: int
+    columns: int
+    group_size: int
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // self.group_size)
+
+    @property
+    def has_zeros(self) -> bool:
+        return self.format in ("int4", "int8")
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether a chunk unpacks into its even and odd columns, and not its two halves."""
+        return self.format in ("int4", "i16")
+
+    def bytes_in(self, columns: int) -> int:
+        return columns * _BITS[self.format] // 8
+
+
+def describe(weight: Weight) -> tuple[Layout, tuple[Tensor, ...]]:
+    """The layout, and the codes, scales and zeros, as far as there are any."""
+    rows, columns = weight.shape
+    if isinstance(weight, IntWeight):
+        layout = Layout(f"int{weight.bits}", rows, columns, min(weight.group_size, columns))
+        return layout, (weight.codes, weight.scales.to(torch.float16), weight.zeros.to(torch.float16))
+    if isinstance(weight, Fp8Weight):
+        return Layout("fp8", rows, columns, columns), (weight.codes, weight.scales.float())
+    return Layout(KINDS[weight.dtype], rows, columns, columns), (weight,)
+
+
+class MatrixReader:
+    """Adds three arguments to a kernel: codes, scales and zeros."""
+
+    def __init__(self, code: Code, layout: Layout) -> None:
+        self._layout, self._lanes = layout, code.lanes
+        self._codes = code.pointer("codes", "i8")
+        self._scales = code.pointer("scales", "float" if layout.format == "fp8" else "half")
+        self._zeros = code.pointer("zeros", "half")
+
+    def row(self, row: Value) -> Pointer:
+        return self._codes + row * self._layout.bytes_in(self._layout.columns)
+
+    def at(self, row: Pointer, column: Value) -> Pointer:
+        return row + (column >> 1 if self._layout.format == "int4" else column * self._layout.bytes_in(1))
+
+    def chunk(self, start: Pointer, count: int) -> tuple[Value, Value]:
+        """The codes of `count` columns as floats, then zeros."""
+        form, lanes = self._layout.format, self._lanes
+        if form == "int4":
+            pairs = start.load(count // 2).resized(lanes).cast("zext", "i32")
+            return (pairs & 15).cast("sitofp", "float"), (pairs >> 4).cast("sitofp", "float")
+        if form == "i16":
+            pairs = start.view("i16").load(count).resized(2 * lanes).view("i32")
+            return (pairs << 16).view("float"), (pairs & -65536).view("float")
+        both = (start.view(form) if form in ("half", "float") else start).load(count).resized(2 * lanes)
+        return self._as_floats(both.pick(range(lanes))), self._as_floats(both.pick(range(lanes, 2 * lanes)))
+
+    def _as_floats(self, codes: Value) -> Value:
+        if self._layout.format == "int8":
+            return codes.cast("zext", "i32").cast("sitofp", "float")
+        if self._layout.format == "fp8":
+            codes = ((codes.cast("sext", "i16") << 7) & ~0x4000).view("half")
+        return widen(codes)
+
+    def scale(self, row: Value, group: Value) -> Value | None:
+        if self._layout.format == "fp8":
+            return (self._scales[row] * _FP8_AS_HALF).repeat(self._lanes)
+        return self._of_group(self._scales, row, group)
+
+    def zero(self, row: Value, group: Value) -> Value | None:
+        return self._of_group(self._zeros, row, group)
+
+    def _of_group(self, table: Pointer, row: Value, group: Value) -> Value | None:
+        if not self._layout.has_zeros:
+            return None
+        return widen(table[row * self._layout.groups + group].repeat(self._lanes))
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Writes `count` rows, from `first` on, as a dense matrix in stored column order."""
+
+    layout: Layout
+    kind: str
+
+    def write(self, code: Code) -> None:
+        layout, lanes = self.layout, code.lanes
+        matrix = MatrixReader(code, layout)
+        first, count, out = code.integer("first"), code.integer("count"), code.pointer("out", self.kind)
+        places = [i // 2 + i % 2 * lanes if layout.is_paired else i for i in range(2 * lanes)]
+        for task in code.tasks((count + 63) // 64):
+            for index in code.range(task * 64, (task * 64 + 64).at_most(count)):
+                row = first + index
+                for column, size in code.spans(layout.columns, 2 * lanes):
+                    start, group = matrix.at(matrix.row(row), column), column // layout.group_size
+                    (start + 2048).prefetch()
+                    a, b = matrix.chunk(start, size)
+                    if zero := matrix.zero(row, group):
+                        a, b = a - zero, b - zero
+                    if scale := matrix.scale(row, group):
+                        a, b = a * scale, b * scale
+                    write(out + index * layout.columns + column, a.pick(places, b), size)
