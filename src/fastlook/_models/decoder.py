@@ -1,6 +1,6 @@
 """The one decoder: Llama's shape, which Mistral and Qwen share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -110,8 +110,12 @@ def load_decoder(
     keep: Callable[[Linear], Linear] = lambda linear: linear,
     on_layer: Callable[[], object] = lambda: None,
     embedding_on_host: bool = False,
+    ready: Mapping[str, Linear] | None = None,
 ) -> Decoder:
-    """Reads one matrix at a time, so a model that is quantized here is never whole on the device."""
+    """Reads one matrix at a time, so a model that is quantized here is never whole on the device.
+
+    `ready` holds products that are already prepared, each by the path of its first layer.
+    """
     hidden, inner, head_dim = config.hidden_size, config.intermediate_size, config.head_dim
     q_width, kv_width = config.heads * head_dim, config.kv_heads * head_dim
 
@@ -119,6 +123,8 @@ def load_decoder(
         return Norm(scope.tensor(f"{name}.weight", width), config.norm_eps)
 
     def linear(scope: Weights, columns: int, biased: bool, **parts: int) -> Linear:
+        if ready and (found := ready.get(scope.prefix + next(iter(parts)))):
+            return found
         matrices = (scope.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items())
         weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
         bias = torch.cat([scope.tensor(f"{name}.bias", n) for name, n in parts.items()]) if biased else None
