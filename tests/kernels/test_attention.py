@@ -39,6 +39,8 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
         (FP16, 7, 1, 80, None, [(230, 2)]),
         (BF16, 12, 1, 16, None, [(230, 2)]),
         (BF16, 6, 2, 32, 30, [(40, 1), (0, 70), (21, 66)]),
+        (BF16, 4, 2, 128, None, [(40, 1), (0, 150), (85, 66)]),
+        (FP16, 2, 1, 64, 90, [(230, 140)]),
         pytest.param(BF16, 32, 8, 128, None, [(2500, 1)], marks=pytest.mark.gpu),
         pytest.param(
             BF16, 32, 8, 128, None, [(9000, 1), (2340, 20), (0, 700), (1000, 300)], marks=pytest.mark.gpu
@@ -79,3 +81,14 @@ def test_windows_of_patches(fast_ops):
     parts = torch.randn(sum(sizes), 3, 4, 80).bfloat16()
     actual = ops.attend_windows(*parts.to(ops.device).unbind(1), sizes)
     assert_rounds_to(actual, REFERENCE.attend_windows(*parts.float().unbind(1), sizes), BF16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tiles", "rows", "head_dim"), [(BF16, 2, 145, 64), (FP16, 1, 70, 72), (BF16, 3, 17, 16)]
+)
+def test_attention_within_tiles(fast_ops, dtype, tiles, rows, head_dim):
+    ops, parts = fast_ops(dtype), (1.5 * torch.randn(tiles, rows, 3, 2, head_dim)).to(dtype)
+    actual = ops.attend_patches(*parts.to(ops.device).unbind(2))
+    assert_rounds_to(
+        actual.flatten(0, 1), REFERENCE.attend_patches(*parts.float().unbind(2)).flatten(0, 1), dtype
+    )

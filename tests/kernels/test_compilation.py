@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastlook._errors import FastlookWarning
-from fastlook._kernels import compiler
+from fastlook._kernels import compiler, flash
 from fastlook._kernels.attention import PagedAttention
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.launcher import Card, Launcher
@@ -25,6 +25,7 @@ CARDS = {
 }
 PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogue
     (Matrix(Format.DENSE, 6144, 4096, None), 1, Epilogue.ROTATE_AND_CACHE, True),
+    (Matrix(Format.DENSE, 4096, 4096, None), 4, Epilogue.ADD, False),
     (Matrix(Format.INT4, 28672, 4096, None, group=128), 1, Epilogue.GATE, True),
     (Matrix(Format.INT4, 4096, 14336, None, group=32), 16, Epilogue.ADD, False),
     (Matrix(Format.INT8, 6144, 4096, None), 8, Epilogue.STORE, True),
@@ -41,7 +42,9 @@ def test_every_source_compiles(card):
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
     programs += [Program.of("unpack.cu", FORMAT=Format.INT4, K=4096, GROUP=128)]
-    assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
+    if flash.serves(card, 128):
+        programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
+        assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
     with ThreadPoolExecutor(2) as pool:
         binaries = pool.map(lambda p: compile_program(launcher.complete(p), card.architecture), programs)
         assert all(binary.startswith(b"\x7fELF") for binary in binaries)

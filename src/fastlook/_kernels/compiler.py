@@ -55,7 +55,12 @@ def compile_program(program: Program, architecture: int) -> bytes:
     source, name = _sources()[program.file], program.file.encode()
     unit = checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), [*headers.values()], [*headers]))
     try:
-        options = [f"-arch=sm_{architecture}", "-std=c++20", "-default-device", *program.defines]
+        options = [
+            f"-arch=sm_{architecture}{'a' * (architecture == 90)}",
+            "-std=c++20",
+            "-default-device",
+            *program.defines,
+        ]
         if nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])[0]:
             log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(unit)))
             nvrtc.nvrtcGetProgramLog(unit, log)

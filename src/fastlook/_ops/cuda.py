@@ -1,7 +1,6 @@
 """The operations on CUDA, for bfloat16 and float16."""
 
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -9,40 +8,34 @@ import torch
 from torch import Tensor
 
 from fastlook._kernels import resampling, rowwise
-from fastlook._kernels.attention import PagedAttention
 from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.linear import Epilogue, Heads
 from fastlook._kernels.packing import Matrix, pack
 from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
+from fastlook._ops.cuda_attention import CudaAttention
 from fastlook._ops.cuda_products import Products
-from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Attention, Filter, Linear, Norm, Step
 from fastlook._quant.weight import Weight
 
 _MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, to the same result
 
 
-class CudaOps(Ops):
+class CudaOps(CudaAttention):
     """Needs widths that are multiples of 16, as `choose_ops` checks for the decoder."""
 
     reads_host_memory = True
-    short_run = 64
-    reads_whole_page_table = False
 
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
-        super().__init__(device, dtype)
         if launcher is None:
             card = Card.of(device)
             launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
-        self.launcher = launcher
+        super().__init__(device, dtype, launcher)
         self._products = Products(launcher)
-        self._paged: dict[Heads, PagedAttention] = {}
-        self._has_flash = device.type == "cuda" and launcher.card.architecture >= 80
 
     def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
-        self.launcher.compile_ahead(lambda: rehearse((*ROW_BUCKETS, ROW_BUCKETS[-1] + 16)))
+        self.launcher.compile_ahead(lambda: rehearse((*ROW_BUCKETS, self.short_run + 16)))
 
     # Building blocks
 
@@ -99,7 +92,8 @@ class CudaOps(Ops):
     def project_qkv(
         self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
     ) -> Tensor:
-        heads, linear, norm = _heads(attention), attention.qkv, attention.norm
+        heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
+        linear, norm = attention.qkv, attention.norm
         shape = (len(hidden), heads.heads + 2 * heads.kv_heads, heads.head_dim)
         q_norm, k_norm = attention.q_norm, attention.k_norm
         norms = (q_norm.weight, k_norm.weight, float(q_norm.eps)) if q_norm and k_norm else None
@@ -114,21 +108,6 @@ class CudaOps(Ops):
             )
         rowwise.rotate(self.launcher, qkv, table, norms, step.slots, cache)
         return qkv
-
-    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
-        heads = _heads(attention)
-        paged = self._paged.get(heads) or self._paged.setdefault(heads, PagedAttention(self.launcher, *heads))
-        return paged(
-            queries, cache, step.lengths, step.cached, step.tables, step.page_table, attention.window
-        )
-
-    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-        if not self._has_flash:
-            return super().attend_causal(queries, keys, values, window)
-        reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        return _flash(queries[None], keys[None], values[None], None, len(queries), len(keys), True, **reach)[
-            0
-        ]
 
     def project_add(self, x: Tensor, linear: Linear[Matrix], residual: Tensor) -> Tensor:
         if self._products.fuses(x, linear) and x.shape[1] % 8 == 0 and residual.is_contiguous():
@@ -170,30 +149,6 @@ class CudaOps(Ops):
                 for_each(self.launcher, "resample", out.numel(), pixels, *along, taps, taps.shape[1] - 1, out)
                 pixels = out
         return pixels
-
-    def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if not self._has_flash or queries.shape[-1] % 8:
-            return super().attend_patches(queries, keys, values)
-        return _flash(queries, keys, values, None, queries.shape[1], keys.shape[1], False)
-
-    def attend_windows(self, queries: Tensor, keys: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
-        if not self._has_flash or queries.shape[-1] % 8 or len(sizes) == 1:
-            return super().attend_windows(queries, keys, values, sizes)
-        starts = self.upload(np.array([0, *accumulate(sizes)], np.int32))
-        return _flash(queries, keys, values, starts, max(sizes), max(sizes), False)
-
-
-def _flash(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, rows: int, keys: int, causal: bool, **reach: int
-) -> Tensor:
-    """Called by name: left to choose, PyTorch may pick cuDNN, which builds a kernel for each new length."""
-    return torch.ops.aten._flash_attention_forward.default(
-        q, k, v, starts, starts, rows, keys, 0.0, causal, False, **reach
-    )[0]
-
-
-def _heads(attention: Attention) -> Heads:
-    return Heads(attention.heads, attention.kv_heads, attention.head_dim)
 
 
 def _in_whole_octets(x: Tensor) -> bool:

@@ -9,7 +9,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastlook._ops import reference_attention, reference_sampling
-from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Filter, Linear, Norm, Step
+from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Filter, Linear, Norm, Run, Step
 from fastlook._quant.weight import Weight
 
 
@@ -108,16 +108,18 @@ class Ops:
             parts.append(self.attend_paged(qkv[: step.short_rows, : attention.heads], attention, cache, step))
         for run in step.long_runs:
             rows = qkv[run.first_row : run.first_row + run.rows]
-            if run.cached:
-                pages = step.page_table[run.table]
-                keys, values = reference_attention.gather(cache, pages, run.cached + run.rows)
-            else:
-                keys, values = rows[:, attention.heads :].chunk(2, dim=1)
-            parts.append(self.attend_causal(rows[:, : attention.heads], keys, values, attention.window))
+            parts.append(self.attend_run(rows, attention, cache, step.page_table[run.table], run))
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
 
     def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
         return reference_attention.paged(queries, cache, step, attention.window)
+
+    def attend_run(self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run) -> Tensor:
+        if run.cached:
+            keys, values = reference_attention.gather(cache, pages, run.cached + run.rows)
+        else:
+            keys, values = qkv[:, attention.heads :].chunk(2, dim=1)
+        return self.attend_causal(qkv[:, : attention.heads], keys, values, attention.window)
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         """[tokens, heads, head_dim] each; the queries belong to the last keys."""

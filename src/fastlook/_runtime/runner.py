@@ -140,7 +140,7 @@ class Runner:
         for rows in row_counts:
             packed = self.ops.upload(step_inputs.pack((), rows))
             hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, decoder.embedding)
-            hidden = decoder.forward(
-                hidden, step_inputs.unpack(packed, self.cache.page_table), self.cache.layers
-            )
+            long_runs = (Run(0, rows, 0, 0),) if rows > self.ops.short_run else ()
+            step = step_inputs.unpack(packed, self.cache.page_table, long_runs)
+            hidden = decoder.forward(hidden, step, self.cache.layers)
             self.ops.sample(decoder.logits(hidden), packed)

@@ -101,6 +101,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
 
+inline unsigned shared_address(const void* pointer) { return (const unsigned char*)pointer - emulator::shared; }
 inline void signal_next_kernel() {}
 inline void wait_for_earlier_kernels() {}
 inline uint4 load_early(const uint4* from) { return *from; }

@@ -25,10 +25,12 @@ INLINE uint4 load_early(const uint4* from) {
   return v;
 }
 
+INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
 // Copies 16 bytes to shared memory, or writes zeros there if not `valid`.
 INLINE void copy_async(void* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
-  const unsigned address = __cvta_generic_to_shared(to);
+  const unsigned address = shared_address(to);
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(valid ? 16 : 0));
 #else
   *(uint4*)to = valid ? __ldcg((const uint4*)from) : uint4{};
@@ -127,7 +129,7 @@ INLINE void mma_bytes(int (&sum)[4], uint4 a, uint2 b) {
 // Four 8 x 8 matrices from shared memory. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool TRANSPOSED>
 INLINE uint4 load_matrices(const void* row) {
-  const unsigned address = __cvta_generic_to_shared(row);
+  const unsigned address = shared_address(row);
   uint4 m;
   if constexpr (TRANSPOSED)
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"

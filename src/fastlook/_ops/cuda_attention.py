@@ -1,0 +1,74 @@
+"""Attention on CUDA: our paged kernel for short runs; for long ones, ours on Hopper or else PyTorch's."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastlook._kernels import flash
+from fastlook._kernels.attention import PagedAttention
+from fastlook._kernels.launcher import Launcher
+from fastlook._kernels.linear import Heads
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Attention, Run, Step
+
+
+class CudaAttention(Ops):
+    """The attention half of `CudaOps`."""
+
+    short_run = 64
+    reads_whole_page_table = False
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher) -> None:
+        super().__init__(device, dtype)
+        self.launcher = launcher
+        self._paged: dict[Heads, PagedAttention] = {}
+        self._has_torch_flash = device.type == "cuda" and launcher.card.architecture >= 80
+        self._window_starts: tuple[list[int], Tensor] | None = None
+
+    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+        heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
+        paged = self._paged.get(heads) or self._paged.setdefault(heads, PagedAttention(self.launcher, *heads))
+        return paged(
+            queries, cache, step.lengths, step.cached, step.tables, step.page_table, attention.window
+        )
+
+    def attend_run(self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run) -> Tensor:
+        if not flash.serves(self.launcher.card, attention.head_dim):
+            return super().attend_run(qkv, attention, cache, pages, run)
+        queries = qkv[:, : attention.heads]
+        return flash.over_pages(self.launcher, queries, cache, pages, run.cached + run.rows, attention.window)
+
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+        if not self._has_torch_flash:
+            return super().attend_causal(queries, keys, values, window)
+        reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
+        return _torch_flash(
+            queries[None], keys[None], values[None], None, len(queries), len(keys), True, **reach
+        )[0]
+
+    def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        tiles, rows, _, head_dim = queries.shape
+        evenly_spaced = tiles == 1 or queries.stride(0) == rows * queries.stride(1)
+        alike = queries.stride() == keys.stride() == values.stride() and queries.stride()[2:] == (head_dim, 1)
+        if flash.serves(self.launcher.card, head_dim) and evenly_spaced and alike:
+            return flash.within_tiles(self.launcher, queries, keys, values)
+        if not self._has_torch_flash or head_dim % 8:
+            return super().attend_patches(queries, keys, values)
+        return _torch_flash(queries, keys, values, None, rows, rows, False)
+
+    def attend_windows(self, queries: Tensor, keys: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
+        if not self._has_torch_flash or queries.shape[-1] % 8:
+            return super().attend_windows(queries, keys, values, sizes)
+        if self._window_starts is None or self._window_starts[0] is not sizes:  # each block brings the same
+            self._window_starts = sizes, self.upload(np.array([0, *accumulate(sizes)], np.int32))
+        return _torch_flash(queries, keys, values, self._window_starts[1], max(sizes), max(sizes), False)
+
+
+def _torch_flash(
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, rows: int, keys: int, causal: bool, **reach: int
+) -> Tensor:
+    """Called by name: left to choose, PyTorch may pick cuDNN, which builds a kernel for each new length."""
+    forward = torch.ops.aten._flash_attention_forward.default
+    return forward(q, k, v, starts, starts, rows, keys, 0.0, causal, False, **reach)[0]
