@@ -59,7 +59,10 @@ def run_passage(decoder: Decoder, passage: Passage, first_layer: int = 0) -> Ten
     cache = hidden.new_zeros((pages, 2, config.kv_heads, PAGE_SIZE, config.head_dim))
     deep = passage.deep
     if deep is not None:
-        deep = DeepFeatures(deep.rows.to(device), deep.features[first_layer:].to(device))
+        places, features = deep.rows.to(device), deep.features.to(device)
+        if 0 < first_layer <= len(features):  # the decoder adds them only between its own layers
+            hidden.index_add_(0, places, features[first_layer - 1])
+        deep = DeepFeatures(places, features[first_layer:])
     return decoder.forward(hidden, step, [cache] * config.layers, deep)
 
 
