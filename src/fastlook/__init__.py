@@ -17,10 +17,11 @@ from fastlook._errors import (
 from fastlook._limits import Limits
 
 if TYPE_CHECKING:
+    from fastlook._dropin.adopting import from_transformers
     from fastlook._engine.answer import Answer, Piece, Stats, Timings, TokenLogprob
-    from fastlook._engine.loading import load
     from fastlook._engine.model import Model
     from fastlook._engine.streams import AsyncStream, Stream
+    from fastlook._load import load
     from fastlook._media.reading import read_image
 
 __all__ = [
@@ -39,6 +40,7 @@ __all__ = [
     "Stream",
     "Timings",
     "TokenLogprob",
+    "from_transformers",
     "load",
     "read_image",
 ]
@@ -53,7 +55,8 @@ _HOMES = {
     "Stream": "_engine.streams",
     "Timings": "_engine.answer",
     "TokenLogprob": "_engine.answer",
-    "load": "_engine.loading",
+    "from_transformers": "_dropin.adopting",
+    "load": "_load",
     "read_image": "_media.reading",
 }
 

@@ -1,7 +1,9 @@
 """Joins matrices that read the same input, so that one product computes them all."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -18,12 +20,33 @@ def _same_layout(a: IntWeight, b: IntWeight) -> bool:
     return a.order.is_meta or torch.equal(a.order, b.order)
 
 
+def are_adjacent(parts: Sequence[Tensor]) -> bool:
+    """Whether the parts are consecutive rows of one tensor."""
+    return all(part.is_contiguous() and not part.is_meta for part in parts) and all(
+        a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        and a.storage_offset() + a.numel() == b.storage_offset()
+        and (a.dtype, a.shape[1:]) == (b.dtype, b.shape[1:])
+        for a, b in pairwise(parts)
+    )
+
+
+def stack_dense(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, with no copy of parts that already lie one after another."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if not are_adjacent(parts):
+        return torch.cat(list(parts))
+    shape = (sum(map(len, parts)), *first.shape[1:])
+    return first.view(-1).as_strided((math.prod(shape),), (1,)).view(shape)
+
+
 def stack_rows(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return parts[0]
     dense = [part for part in parts if isinstance(part, Tensor)]
     if len(dense) == len(parts):
-        return torch.cat(dense)
+        return stack_dense(dense)
     fp8 = [part for part in parts if isinstance(part, Fp8Weight)]
     if len(fp8) == len(parts):
         return Fp8Weight(torch.cat([part.codes for part in fp8]), torch.cat([part.scales for part in fp8]))

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Linear, Norm
+from fastlook._quant.stacking import stack_dense
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -61,7 +61,7 @@ def load_linear(
         return pad_to(dense, rows, columns)
 
     def stack(parts: list[Tensor]) -> Tensor:
-        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        whole = stack_dense(parts)
         return whole if gain == 1.0 else whole * gain
 
     weight = stack([matrix(name) for name in names])

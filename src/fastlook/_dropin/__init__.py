@@ -1,0 +1,1 @@
+"""Runs a transformers model that is already in memory, on the weights that it holds."""
