@@ -23,7 +23,7 @@ def error(quantized, matrix):
 
 
 def test_schemes_resolve_their_defaults():
-    assert Scheme("int4") == Scheme("int4", 128)
+    assert Scheme("int4") == Scheme("int4", 64)
     assert Scheme("int8").group_size == Scheme("fp8").group_size == WHOLE_ROW
     assert [Scheme(kind).choose_method(None) for kind in ("int4", "int8", "fp8")] == ["hqq", "rtn", "rtn"]
 

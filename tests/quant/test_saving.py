@@ -80,8 +80,8 @@ def test_the_documented_layout_is_enough_to_read_a_matrix(tmp_path):
     original = load_file(tiny_checkpoint("llama") / "model.safetensors")[f"{name}.weight"]
     for column in (0, 1, 127, 128, 255):
         code = (codes[:, column // 2] >> 4 * (column % 2)) & 15
-        restored = (code - zeros[:, column // 128].float()) * scales[:, column // 128]
-        assert ((restored - original[:, column]).abs() <= scales[:, column // 128]).all()
+        restored = (code - zeros[:, column // 64].float()) * scales[:, column // 64]
+        assert ((restored - original[:, column]).abs() <= scales[:, column // 64]).all()
 
 
 @pytest.fixture

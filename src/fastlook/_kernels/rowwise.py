@@ -33,11 +33,15 @@ def transform_rows(
     eps: float = 0,
     to_fp8: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The result for contiguous x [rows, width], and with `to_fp8` each row's scale."""
+    """The result for x [rows, width], and with `to_fp8` each row's scale. A gate's overwrites half of x."""
     rows, width = len(x), x.shape[1] // (2 if source == Source.GATED else 1)
-    out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn if to_fp8 else x.dtype)
+    if source == Source.GATED and not to_fp8:
+        out = x[:, :width]
+    else:
+        out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn if to_fp8 else x.dtype)
     scales = x.new_empty(rows, 1, dtype=torch.float32) if to_fp8 else None
-    launcher(_rows_kernel(width, source, to_fp8), (rows,), x, weight, float(eps), out, scales)
+    arguments = (x, x.stride(0), weight, float(eps), out, out.stride(0), scales)
+    launcher(_rows_kernel(width, source, to_fp8), (rows,), *arguments)
     return out, scales
 
 

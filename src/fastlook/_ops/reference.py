@@ -62,7 +62,7 @@ class Ops:
         return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
     def gate(self, x: Tensor) -> Tensor:
-        """[rows, 2 * width] to silu(first half) * second half."""
+        """[rows, 2 * width] to silu(first half) * second half. May overwrite `x`."""
         gate, up = x.chunk(2, dim=-1)
         return F.silu(gate) * up
 

@@ -9,7 +9,7 @@ Kind = Literal["int8", "int4", "fp8"]
 Method = Literal["hqq", "gptq", "rtn"]
 
 WHOLE_ROW = -1  # the group size that GPTQ's tools use for one group a row
-DEFAULT_INT4_GROUP = 128
+DEFAULT_INT4_GROUP = 64
 _METHODS: dict[Kind, tuple[Method, ...]] = {  # the default comes first
     "int4": ("hqq", "gptq", "rtn"),
     "int8": ("rtn", "gptq"),

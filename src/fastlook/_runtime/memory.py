@@ -16,7 +16,7 @@ MIB, GIB = 2**20, 2**30
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": MIB, "gib": GIB, "tib": 2**40}
 _LARGEST_CUDA_CONTEXT = 640 * MIB
-_CUDA_LIBRARIES = 288 * MIB  # kernels that load on first use, cuBLAS workspaces, graphs and small blocks
+_CUDA_LIBRARIES = 416 * MIB  # kernels that load on first use, cuBLAS workspaces, graphs and small blocks
 _FIRST_CACHE_TOKENS = 16384
 _USEFUL_CONTEXT = 4096
 
@@ -57,17 +57,19 @@ class _Needs:
     def page(self) -> int:
         return self.family.decoder.kv_bytes_per_token(self.itemsize) * PAGE_SIZE
 
-    def features(self, chunk_rows: int) -> int:
+    def features(self, chunk_rows: int, context: int) -> int:
         depth = self.family.vision.depth if self.family.vision else 0
-        return 4 * chunk_rows * self.family.decoder.hidden_size * self.itemsize * min(depth, 2)
+        tokens = min(3 * context // 2, 10 * chunk_rows)
+        return tokens * self.family.decoder.hidden_size * self.itemsize * min(depth, 2)
 
     def working(self, chunk_rows: int, context: int) -> int:
         config, vision = self.family.decoder, self.family.vision
-        step = chunk_rows * (2 * config.hidden_size + 3 * config.intermediate_size) * self.itemsize
+        row = 2 * (config.hidden_size + config.intermediate_size) * self.itemsize
+        step = chunk_rows * (row + (config.intermediate_size if self.scheme == Scheme("fp8") else 0))
         step += context * config.kv_bytes_per_token(self.itemsize) // config.layers  # gathered keys
         logits = _max_running(chunk_rows) * config.vocab_size * 8
         tower = vision.working_bytes(context, self.itemsize) if vision else 0
-        return max(step, logits, tower) + self.features(chunk_rows)
+        return max(step, logits, tower) + self.features(chunk_rows, context)
 
     def total(self, chunk_rows: int, context: int) -> int:
         return self.weights + self.working(chunk_rows, context) + _pages(context) * self.page
@@ -125,8 +127,8 @@ def plan_memory(
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
     needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
     least = context or min(_USEFUL_CONTEXT, family.decoder.max_positions)
-    if reads_host_memory and needs.total(chunk_sizes[-1], least) > budget:
-        needs = replace(needs, embedding_on_host=True)  # a step reads only a few of its rows
+    if reads_host_memory and (scheme or needs.total(chunk_sizes[-1], least) > budget):
+        needs = replace(needs, embedding_on_host=True)  # memory matters, and a step reads few of its rows
     chunk_rows = next((rows for rows in chunk_sizes if needs.total(rows, least) <= budget), chunk_sizes[-1])
     fitting = needs.largest_context(budget, chunk_rows)
     if fitting < (context or least // 4):
@@ -144,7 +146,7 @@ def plan_memory(
         max_running=_max_running(chunk_rows),
         first_pages=max_pages if fill else _pages(min(context, _FIRST_CACHE_TOKENS)),
         max_pages=max_pages,
-        feature_bytes=needs.features(chunk_rows),
+        feature_bytes=needs.features(chunk_rows, context),
         working_bytes=working,
         embedding_on_host=needs.embedding_on_host and not family.decoder.tied_head,
     )

@@ -5,11 +5,12 @@
 enum { AS_IS, NORMALIZED, GATED };
 constexpr int OCTETS = WIDTH / 8, THREAD_OCTETS = ceil_div(OCTETS, THREADS);
 
-extern "C" __global__ void __launch_bounds__(THREADS) rows(const uint4* x, const uint4* norm_weight, float eps, void* out, float* scales) {
+extern "C" __global__ void __launch_bounds__(THREADS) rows(
+    const uint4* x, int x_stride, const uint4* norm_weight, float eps, void* out, int out_stride, float* scales) {
   signal_next_kernel();
   wait_for_earlier_kernels();
-  const Offset first = (Offset)blockIdx.x * OCTETS;
-  x += first * (SOURCE == GATED ? 2 : 1);
+  const Offset first = (Offset)blockIdx.x * (out_stride / 8);
+  x += (Offset)blockIdx.x * (x_stride / 8);
   auto for_each = [](auto visit) {
 #pragma unroll
     for (int i = 0; i < THREAD_OCTETS; i++)

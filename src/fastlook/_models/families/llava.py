@@ -107,7 +107,7 @@ class LlavaVision(Vision):
 
     def tile_working_bytes(self, tiles: int, itemsize: int) -> int:
         features = tiles * self.tile_tokens * self.hidden_size * itemsize
-        return CANVAS_BYTES + self.tower.working_bytes(tiles, itemsize) + 3 * features
+        return CANVAS_BYTES + max(self.tower.working_bytes(tiles, itemsize), 3 * features)
 
 
 def family(checkpoint: Checkpoint, vision: Callable[[Checkpoint], Vision] = LlavaVision) -> Family:

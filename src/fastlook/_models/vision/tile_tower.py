@@ -62,7 +62,8 @@ class TileTowerConfig:
 
     def working_bytes(self, tiles: int, itemsize: int) -> int:
         rows = min(tiles, self.group_tiles) * self.tile_rows
-        return self.transformer.working_bytes(rows, itemsize) + rows * 2 * self.feature_width * itemsize
+        blocks = self.transformer.working_bytes(rows, itemsize, rotates=False)
+        return blocks + rows * 2 * self.feature_width * itemsize
 
 
 def read_tile_tower(vision: Any, clip: bool, layers: int | Sequence[int] = -1) -> TileTowerConfig:

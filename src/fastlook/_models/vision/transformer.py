@@ -53,10 +53,10 @@ class TransformerConfig:
         mlp = len(self.names.up) * inner * (width + 1) + width * (inner + 1)
         return self.depth * (attention + mlp + (2 if self.rms else 4) * width)
 
-    def working_bytes(self, rows: int, itemsize: int) -> int:
+    def working_bytes(self, rows: int, itemsize: int, rotates: bool = True) -> int:
         """Covers the reference operations, whose activations and rotations keep the most temporaries."""
         group = min(rows, GROUP_ROWS)
-        attention = rows * 6 * self.width * itemsize + group * 6 * self.width * 4
+        attention = rows * 6 * self.width * itemsize + rotates * group * 6 * self.width * 4
         mlp = group * (2 * self.width + (2 + len(self.names.up)) * aligned(self.inner)) * itemsize
         return rows * self.width * itemsize + max(attention, mlp)
 
