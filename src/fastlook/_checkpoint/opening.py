@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fastlook._checkpoint import adapters, generation, metadata, original_llava
+from fastlook._checkpoint import adapters, generation, metadata, original_higgs, original_llava
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.files import Files, Location, locate
 from fastlook._checkpoint.gpt_fast import GptFastSource
@@ -28,7 +28,7 @@ def open_checkpoint(
     A model that is none of `model_types` is refused before its tokenizer, quantization or parts can be.
     """
     files = locate(model)
-    raw = metadata.read_config(files)
+    raw = original_higgs.converted_config(metadata.read_config(files), files.name)
     is_original = original_llava.is_original(raw)
     own = original_llava.language_model_config(raw) if is_original else raw
     if model_types is not None and str(own.get("model_type")) not in model_types:
