@@ -18,6 +18,7 @@ _CHUNK = 1 << 22  # values drawn at once: few, so that drawing them does not sho
 _LOGIT_SPREAD = 2.0
 
 _TABLES = {"embed_tokens", "lm_head", "position_embedding", "pos_embed"}
+_TABLES |= {"embed_audio_tokens", "audio_lm_head"}
 # These read a GELU, whose mean would add the same vector to every token. Rows that sum to zero cancel it.
 _CENTRED = {"fc2", "linear_fc2", "linear_2"}
 # Sharp attention, and small steps along the residual stream. The first layer's attention is the exception:

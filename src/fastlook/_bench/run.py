@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastlook._bench.settings import RESULT_FORMAT, Settings
+from fastlook._bench.speech_presets import SPEECH_PRESETS
 from fastlook._bench.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -24,6 +25,10 @@ Progress = Callable[[dict[str, Any]], None]
 
 def run_benchmark(settings: Settings, progress: Progress) -> dict[str, Any]:
     """The result, as JSON data. `progress` is shown each group of figures as soon as it is known."""
+    if settings.preset in SPEECH_PRESETS:
+        from fastlook._bench.speech_run import run_speech_benchmark
+
+        return run_speech_benchmark(settings, progress)
     return _Run(settings, progress).complete()
 
 

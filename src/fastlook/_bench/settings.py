@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fastlook._bench.presets import PRESETS
+from fastlook._bench.speech_presets import SPEECH_PRESETS
 from fastlook._errors import InputError
 
 RESULT_FORMAT = 1
@@ -28,7 +29,7 @@ class Settings:
     profile: Path | None = None
 
     def __post_init__(self) -> None:
-        for name, known in (("preset", tuple(PRESETS)), ("peer", PEERS)):
+        for name, known in (("preset", (*PRESETS, *SPEECH_PRESETS)), ("peer", PEERS)):
             if (value := getattr(self, name)) not in (None, *known):
                 raise InputError(f"There is no {name} {value!r}. These exist: {', '.join(known)}.", name)
         for name, least in (("runs", 1), ("max_tokens", 2), ("requests", 1)):
@@ -37,6 +38,9 @@ class Settings:
         for name in ("model", *CHECKPOINT_PARTS):
             if self.preset and name in self.loading:
                 raise InputError(f"{_flag(name)} cannot go with --preset, which is a whole model.", name)
+        for name in ("schema", "http", "requests", "from_disk"):
+            if self.preset in SPEECH_PRESETS and getattr(self, name):
+                raise InputError(f"{_flag(name)} does not apply to a speech preset.", name)
         if self.from_disk and not self.preset:
             raise InputError("--from-disk needs --preset. A --model is always read from disk.", "from_disk")
         if self.profile and not self.profile.parent.is_dir():

@@ -11,6 +11,7 @@ from fastlook._cli.chat import chat
 from fastlook._cli.evaluate import evaluate
 from fastlook._cli.quantize import quantize
 from fastlook._cli.serve import serve
+from fastlook._cli.speak import speak
 
 app = typer.Typer(
     add_completion=False,
@@ -42,6 +43,7 @@ app.command()(ask)
 app.command()(chat)
 app.command(cls=BatchCommand)(batch)
 app.command()(serve)
+app.command()(speak)
 app.command()(quantize)
 app.command("eval")(evaluate)
 app.command()(bench)

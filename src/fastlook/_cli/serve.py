@@ -4,12 +4,14 @@ import gc
 import os
 import re
 import warnings
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import fastlook
 from fastlook._cli.flags import with_load_flags
+from fastlook._cli.speak import read_voice
 from fastlook._cli.terminal import print_note
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._server.settings import Settings
@@ -43,6 +45,10 @@ def serve(
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="Largest request. Larger ones get status 413.")
     ] = Settings.max_body_bytes,
+    voice: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="A recording to speak like, beside its .txt. May be repeated."),
+    ] = None,
     loading: dict[str, Any],
 ) -> None:
     """Serve the OpenAI protocol, and a page to try the model in."""
@@ -57,11 +63,14 @@ def serve(
         max_queue=max_queue,
         max_body_bytes=max_body_bytes,
     )
+    voices = {file.stem: read_voice(file) for file in voice or ()}
+    if len(voices) < len(voice or ()):
+        raise InputError("A voice is named after its file, and two of --voice have the same name.", "voice")
     with listen(host, port) as listener:
         if warning := exposure_warning(listener.getsockname()[0], settings.api_key):
             warnings.warn(warning, FastlookWarning, stacklevel=1)
         with fastlook.load(**loading) as model:
-            app, url = create_app(model, settings), url_of(listener)
+            app, url = create_app(model, settings, voices=voices), url_of(listener)
             gc.freeze()  # otherwise a full collection walks all of torch's objects in the middle of an answer
             ready = f"Serving {model.name} at {url} (OpenAI base URL: {url}/v1)"
             serve_until_stopped(app, listener, lambda: print_note(ready))

@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
@@ -20,13 +21,20 @@ from fastlook._server.page import assemble_page
 from fastlook._server.protocol.chat import plan_chat
 from fastlook._server.protocol.text import plan_text
 from fastlook._server.settings import Settings
+from fastlook._server.speech import ROUTE as SPEECH_ROUTE
+from fastlook._server.speech import SpeechEndpoint
 
 if TYPE_CHECKING:
     from fastlook import Model
+    from fastlook._speech.model import Voice
 
 
 def create_app(
-    model: "Model", settings: Settings | None = None, *, fetcher: ImageFetcher | None = None
+    model: "Model",
+    settings: Settings | None = None,
+    *,
+    fetcher: ImageFetcher | None = None,
+    voices: Mapping[str, "Voice"] | None = None,
 ) -> FastAPI:
     """An ASGI app that serves `model`. The caller still owns the model, and closes it."""
     settings = settings or Settings()
@@ -39,6 +47,8 @@ def create_app(
     for path, plan in (("/v1/chat/completions", plan_chat), ("/v1/completions", plan_text)):
         endpoint = CompletionEndpoint(path, plan, model, settings, admission, images, metrics)
         app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+    speech = SpeechEndpoint(model, voices or {}, settings, admission, metrics)
+    app.router.routes.append(Route(SPEECH_ROUTE, speech, methods=["POST"]))
     _add_information_routes(app, model, metrics)
     app.add_exception_handler(ApiError, _show_error)
     app.add_exception_handler(HTTPException, _show_error)

@@ -1,0 +1,89 @@
+"""Higgs Audio's weights, as two decoders that share their attention."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._checkpoint.weights import Weights
+from fastlook._errors import LoadError
+from fastlook._models.decoder import Decoder, Layer, load_decoder
+from fastlook._models.decoder_config import DecoderConfig
+from fastlook._models.text_models import read_decoder
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Linear, Norm
+from fastlook._quant.stacking import stack_rows
+from fastlook._quant.weight import Quantizer
+from fastlook._speech.codebooks import Codebooks
+
+# transformers' spelling, then the original layout's.
+_CODE_TABLES = ("model.embed_audio_tokens.embed_audio_tokens", "audio_codebook_embeddings")
+_HEADS = ("audio_lm_head", "audio_decoder_proj.audio_lm_head")
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    text: Decoder  # only reads: the checkpoint's text head is never loaded
+    audio: Decoder  # its vocabulary is every codebook's codes, one codebook after another
+    books: Codebooks
+
+
+def read_shapes(checkpoint: Checkpoint) -> tuple[DecoderConfig, Codebooks]:
+    config = checkpoint.config
+    if config.model_type != "higgs_audio_v2":
+        raise LoadError(f"{checkpoint.name} cannot speak. Speech needs a Higgs Audio v2 model.")
+    books = Codebooks(
+        config.num_codebooks, config.codebook_size, config.audio_stream_bos_id, config.audio_stream_eos_id
+    )
+    if not 0 < books.begin < books.end < books.size:
+        raise LoadError(
+            f"config.json of {checkpoint.name} has codebook_size {books.size}, which must include its "
+            f"audio_stream_bos_id {books.begin} and, after that, audio_stream_eos_id {books.end}."
+        )
+    return replace(read_decoder(checkpoint, "llama"), tied_head=True), books
+
+
+def load_network(
+    config: DecoderConfig,
+    books: Codebooks,
+    weights: Weights,
+    ops: Ops,
+    quantizer: Quantizer | None,
+    keep: Callable[[Linear], Linear],
+    on_layer: Callable[[], object],
+) -> Network:
+    """`on_layer` is called twice for each layer."""
+    hidden, inner, codes = config.hidden_size, config.intermediate_size, books.count * books.size
+    body = weights.find("model", "", holding="embed_tokens.weight")
+    text = load_decoder(config, body, weights, ops, quantizer, keep, on_layer)
+
+    def linear(mlp: Weights, rows: int, columns: int, *names: str) -> Linear:
+        matrices = (mlp.matrix(f"{name}.weight", rows, columns) for name in names)
+        weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
+        bias = torch.cat([mlp.tensor(f"{name}.bias", rows) for name in names]) if config.mlp_bias else None
+        return keep(ops.prepare(weight, bias))
+
+    def for_audio(layer: Layer, scope: Weights) -> Layer:
+        on_layer()
+        first_norm, second_norm = (
+            Norm(scope.tensor(f"audio_{name}_layernorm.weight", hidden), config.norm_eps)
+            for name in ("input", "post_attention")
+        )
+        return replace(
+            layer,
+            attention=replace(layer.attention, norm=first_norm),
+            mlp_norm=second_norm,
+            gate_up=linear(scope.under("audio_mlp"), inner, hidden, "gate_proj", "up_proj"),
+            down=linear(scope.under("audio_mlp"), hidden, inner, "down_proj"),
+        )
+
+    audio = replace(
+        text,
+        config=replace(config, vocab_size=codes, tied_head=False),
+        embedding=weights.find(*_CODE_TABLES, holding="weight").tensor("weight", codes, hidden),
+        layers=[for_audio(layer, body.under(f"layers.{index}")) for index, layer in enumerate(text.layers)],
+        head=ops.prepare(weights.find(*_HEADS, holding="weight").matrix("weight", codes, hidden)),
+    )
+    return Network(text, audio, books)

@@ -1,0 +1,215 @@
+"""Logits and codes against transformers, with no codec."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fastlook import GenerationError, LoadError
+from fastlook._checkpoint.metadata import parse_config
+from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.original_higgs import converted_config
+from fastlook._checkpoint.sources import TensorSource
+from fastlook._checkpoint.weights import Weights, WeightSource
+from fastlook._ops.reference import Ops
+from fastlook._speech.chooser import Draws, FrameChooser, Repeats
+from fastlook._speech.codebooks import Codebooks
+from fastlook._speech.loading import load_generator
+from fastlook._speech.network import load_network, read_shapes
+from fastlook._speech.prompt import EncodedVoice, SpeechPrompts
+from tests.speech import tiny
+from tests.speech.tiny import BEGIN, BOOKS, END
+from tests.support.full_size import logits_error
+
+PUBLISHED = Path(__file__).parents[3] / "shared/checkpoints/higgs-audio-v2-generation-3B-base"
+GREEDY = Draws(redraw_repeats=False)
+CODEBOOKS = Codebooks(BOOKS, END + 1, BEGIN, END)
+VOICE = EncodedVoice("This is how I sound.", CODEBOOKS.delayed(tiny.random_frames(70)))
+TEXTS = ("Hello there.", "The rain is over.", "Ça va ?")
+
+
+def prompt(text=TEXTS[0], voice=None):
+    return SpeechPrompts(open_checkpoint(tiny.converted()), 1024).build(text, voice)
+
+
+def assert_greedy_frames_match(generator, voice):
+    lengths = []
+    for text in TEXTS:
+        parts = prompt(text, voice)
+        expected = tiny.oracle_frames(tiny.oracle_inputs(tiny.oracle(), parts))
+        assert (expected[0] == BEGIN).all() and (expected[-1] == END).all()
+        np.testing.assert_array_equal(generator.generate(parts, GREEDY, 200), expected)
+        lengths.append(len(expected))
+    assert max(lengths) > 3 * BOOKS  # some frames lie between the pattern's start and its end
+
+
+@pytest.mark.parametrize("voice", [None, VOICE], ids=["plain", "voice"])
+@pytest.mark.parametrize("layout", [tiny.converted, tiny.original])
+def test_greedy_codes_equal_transformers_from_the_first_frame_to_the_last(layout, voice):
+    assert_greedy_frames_match(tiny.tiny_generator(layout()), voice)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore::fastlook.FastlookWarning")
+@pytest.mark.parametrize("voice", [None, VOICE], ids=["plain", "voice"])
+def test_greedy_codes_from_a_graph_equal_transformers(voice):
+    assert_greedy_frames_match(tiny.tiny_generator(device="cuda"), voice)
+
+
+def test_logits_match_when_the_prompt_is_read_in_chunks_and_a_text_norm_on_audio_rows_shows():
+    parts, frames = prompt(voice=VOICE), tiny.random_frames(20, seed=1)
+    expected = tiny.oracle_logits(tiny.oracle(), parts, frames)
+    generator = tiny.tiny_generator(chunk_rows=26)
+    assert (tiny.our_logits(generator, parts, frames, GREEDY) - expected).abs().max() < 1e-3
+
+    text, audio = generator.network.text.layers, generator.network.audio.layers
+    audio[0] = replace(audio[0], attention=text[0].attention)
+    assert (tiny.our_logits(generator, parts, frames, GREEDY) - expected).abs().max() > 0.1
+
+
+def test_the_cuda_kernels_give_the_logits_and_the_draws(fast_ops):
+    ops = fast_ops(torch.float16)
+    generator = tiny.tiny_generator(device=ops.device, dtype=ops.dtype, ops=lambda *_: ops)
+    ids = prompt()[0]
+    parts, frames = [ids[:70], VOICE.frames[:11], ids[-9:]], tiny.random_frames(4, seed=1)
+    expected = tiny.oracle_logits(tiny.oracle(), parts, frames)
+    assert logits_error(tiny.our_logits(generator, parts, frames, GREEDY), expected) < 0.01
+
+    draws, reference = Draws(0.8, 20, 0.9, seed=3), Ops(torch.device("cpu"), torch.float32)
+    chooser, earlier = FrameChooser(CODEBOOKS, Repeats(), reference), parts[1]
+    chooser.reset(draws, earlier)
+    with generator.running():
+        generator.begin(parts, draws)
+        for _ in range(40 if ops.device.type == "cuda" else 3):
+            chooser.choose(generator.advance().cpu())
+            assert generator.chooser.frame.tolist() == chooser.frame.tolist()
+
+
+@pytest.mark.parametrize(("options", "bound"), [({"dtype": "bfloat16"}, 0.05), ({"quantize": "int8"}, 0.05)])
+def test_narrower_weights_stay_close(options, bound):
+    parts, frames = prompt(voice=VOICE), tiny.random_frames(4, seed=1)
+    actual = tiny.our_logits(tiny.tiny_generator(**options), parts, frames, GREEDY)
+    assert 1e-4 < logits_error(actual, tiny.oracle_logits(tiny.oracle(), parts, frames)) < bound
+
+
+def chosen(logits, draws, steps, earlier=None, repeats=None):
+    """The frames that constant logits give, once the pattern's start has passed."""
+    chooser = FrameChooser(CODEBOOKS, repeats or Repeats(), Ops(torch.device("cpu"), torch.float32))
+    chooser.reset(draws, np.empty((0, BOOKS), np.int32) if earlier is None else earlier)
+    frames = []
+    for _ in range(steps):
+        chooser.choose(logits.expand(BOOKS, -1))
+        frames.append(chooser.frame.tolist())
+    return np.array(frames)
+
+
+def two_codes():
+    """Code 3 is a little likelier than code 5, and nothing else can be drawn."""
+    logits = torch.full((END + 1,), -torch.inf)
+    logits[3], logits[5] = np.log(0.6), np.log(0.4)
+    return logits
+
+
+def test_only_a_repeated_code_is_drawn_again_and_from_the_plain_distribution():
+    frames = chosen(two_codes(), Draws(), 400, repeats=Repeats(window=3, limit=2))[BOOKS:]
+    repeated = sum(frames[back : back - 3] == 3 for back in range(3)) >= 2
+    assert (frames[3:][~repeated] == 3).all()
+    assert (frames[3:][repeated] == 5).mean() == pytest.approx(0.4, abs=0.03)
+    assert (chosen(two_codes(), GREEDY, 40)[BOOKS:] == 3).all()
+    assert (chosen(two_codes(), Draws(), 40, repeats=Repeats(window=0, limit=1))[BOOKS:] == 3).all()
+
+
+def test_the_voices_last_frames_count_as_repeats_and_begin_codes_never_do():
+    def first_codes(logits, earlier):
+        return {chosen(logits, Draws(seed=seed), 1, earlier)[0, 0] for seed in range(20)}
+
+    assert first_codes(two_codes(), np.full((2, BOOKS), 3)) == {3, 5}
+    assert first_codes(two_codes(), np.full((2, BOOKS), 4)) == {3}
+    mostly_begin = two_codes()
+    mostly_begin[BEGIN] = 0.0
+    assert first_codes(mostly_begin, np.full((7, BOOKS), BEGIN)) == {BEGIN}
+
+
+def test_draws_follow_the_temperature_and_are_independent_between_frames_and_codebooks():
+    threes = chosen(two_codes(), Draws(temperature=0.5, redraw_repeats=False), 600)[BOOKS:] == 3
+    share = 0.36 / (0.36 + 0.16)
+    assert threes.mean() == pytest.approx(share, abs=0.02)
+    assert (threes[1:] & threes[:-1]).mean() == pytest.approx(share**2, abs=0.03)
+    assert (threes[:, 1:] & threes[:, :-1]).mean() == pytest.approx(share**2, abs=0.03)
+
+
+@given(st.integers(0, 30), st.integers(1, 40))
+def test_aligning_undoes_the_delay_even_when_frames_are_cut_short(length, kept):
+    codes = tiny.random_frames(length)
+    frames = CODEBOOKS.delayed(codes)
+    np.testing.assert_array_equal(CODEBOOKS.aligned(frames[:kept]), codes[: max(kept - BOOKS, 0)])
+
+
+def test_frames_stop_where_the_context_ends():
+    parts = prompt()
+    generator = tiny.tiny_generator(context=len(parts[0]) + 5)
+    expected = tiny.oracle_frames(tiny.oracle_inputs(tiny.oracle(), parts), most=6)
+    np.testing.assert_array_equal(generator.generate(parts, GREEDY, 200), expected)
+
+
+def test_logits_that_are_not_finite_are_an_error():
+    tensors = dict(tiny.oracle().state_dict())
+    tensors["model.norm.weight"] = torch.full((128,), torch.nan)
+    checkpoint = replace(open_checkpoint(tiny.converted()), weights=TensorSource(tensors))
+    with pytest.raises(GenerationError, match="not finite"):
+        load_generator(checkpoint, device="cpu", dtype="float32").generate(prompt(), Draws(), 20)
+
+
+@pytest.mark.parametrize(
+    ("saved", "repeats"),
+    [
+        ({}, (7, 2)),
+        ({"ras_win_len": 4, "ras_win_max_num_repeat": 3}, (4, 3)),
+        ({"ras_win_len": None}, (0, 2)),
+    ],
+)
+def test_the_checkpoint_sets_what_counts_as_a_repeat(tmp_path, saved, repeats):
+    folder = shutil.copytree(tiny.converted(), tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps(saved))
+    assert tiny.tiny_generator(folder).chooser._repeats == repeats
+
+
+def test_a_variant_of_the_original_layout_is_refused_by_name():
+    raw = json.loads((tiny.original() / "config.json").read_text())
+    with pytest.raises(LoadError, match="audio_dual_ffn_layers"):
+        converted_config(raw | {"audio_dual_ffn_layers": [1]}, "it")
+
+
+class Indexed(WeightSource):
+    def __init__(self, names):
+        self.names, self.read = set(names), {}
+
+    def has(self, name):
+        return name in self.names
+
+    def tensor(self, name, shape, device, dtype):
+        self.read[name] = torch.empty(shape, device=device, dtype=dtype)
+        return self.read[name]
+
+
+@pytest.mark.skipif(not PUBLISHED.is_dir(), reason="needs the published checkpoint's index")
+def test_every_published_tensor_maps_and_the_sizes_add_up():
+    raw, index = (
+        json.loads((PUBLISHED / name).read_text()) for name in ("config.json", "model.safetensors.index.json")
+    )
+    config = parse_config(converted_config(raw, "it"), "it")
+    source, meta = Indexed(index["weight_map"]), torch.device("meta")
+    checkpoint = replace(open_checkpoint(tiny.original()), config=config, weights=source)
+    weights, ops = Weights(source, meta, torch.bfloat16), Ops(meta, torch.bfloat16)
+    load_network(*read_shapes(checkpoint), weights, ops, None, lambda linear: linear, lambda: None)
+    assert source.names ^ source.read.keys() == {"audio_decoder_proj.text_lm_head.weight"}
+    text_head = source.read["embed_tokens.weight"].nbytes
+    assert (
+        sum(tensor.nbytes for tensor in source.read.values()) + text_head == index["metadata"]["total_size"]
+    )
