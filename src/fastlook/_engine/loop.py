@@ -1,10 +1,12 @@
 """One turn of the engine: schedule, launch, and hand out the tokens of the step before."""
 
 from collections import Counter
+from functools import partial
 
 import torch
 
 from fastlook._engine.answer import Stats
+from fastlook._engine.failures import explain, is_out_of_memory, not_finite, out_of_memory
 from fastlook._engine.request import Outcome, Request
 from fastlook._errors import GenerationError
 from fastlook._ops.types import PAGE_SIZE
@@ -20,7 +22,7 @@ class Loop:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._pool = PagePool(runner.cache.pages, runner.grow_cache)
+        self._pool = PagePool(runner.cache.pages, partial(_grow_cache, runner))
         self._scheduler = Scheduler[Job](
             self._pool, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows
         )
@@ -48,7 +50,10 @@ class Loop:
     def abandon(self, reason: str) -> None:
         """Fails every request without trusting the scheduler's state."""
         while self._requests:
-            self._requests.popitem()[1].send(GenerationError(reason))
+            job, request = self._requests.popitem()
+            job.finished = True
+            job.features.clear()  # its stream may outlive the model
+            request.send(GenerationError(reason))
 
     def turn(self) -> None:
         """Launches step N + 1 before reading step N, so the device has work while the host has its own.
@@ -57,7 +62,7 @@ class Loop:
         """
         chunks = self._scheduler.schedule()
         if not chunks and not self._in_flight and not self._scheduler.running:
-            self._end(self._scheduler.waiting[0], self._explain(torch.OutOfMemoryError()))
+            self._end(self._scheduler.waiting[0], out_of_memory(self.runner.ops.device))
         try:
             logits, jobs = self.runner.forward(chunks) if chunks else (None, [])
             self._deliver()
@@ -91,8 +96,11 @@ class Loop:
         for row, (job, token) in enumerate(zip(samples.jobs, samples.tokens(), strict=True)):
             if job.finished:
                 continue
+            if job.failure:
+                self._end(job, explain(job.failure, self.runner.ops.device))
+                continue
             if token < 0:
-                self._end(job, self._not_finite())
+                self._end(job, not_finite(self.runner.ops.dtype))
                 self.clear_caches()  # they may hold the same NaNs
                 continue
             self._scheduler.append(job, token)
@@ -106,7 +114,7 @@ class Loop:
                     token, None if count is None else samples.scores(row, count)
                 )
             except Exception as error:
-                outcome = self._explain(error)
+                outcome = explain(error, self.runner.ops.device)
             if outcome:
                 self._end(job, outcome)
 
@@ -125,19 +133,14 @@ class Loop:
         self._scheduler.retry(chunks)
         self.clear_caches()
         if len(chunks) == 1 and not chunks[0].sequence.finished:
-            self._end(chunks[0].sequence, self._explain(error))
+            self._end(chunks[0].sequence, explain(error, self.runner.ops.device))
 
-    def _explain(self, error: Exception) -> GenerationError:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
-            return GenerationError(
-                f"This request ran out of memory on {self.runner.ops.device}. Free some, lower "
-                "max_image_tokens, or load the model with a smaller context= or with quantize=."
-            )
-        explained = GenerationError(f"This request failed: {type(error).__name__}: {error}")
-        explained.__cause__ = error.with_traceback(None)  # frames would keep the step's tensors alive
-        return explained
 
-    def _not_finite(self) -> GenerationError:
-        overflows = self.runner.ops.dtype == torch.float16
-        remedy = 'Load it with dtype="bfloat16" or "float32".' if overflows else "Its weights may be damaged."
-        return GenerationError(f"The model's logits are not finite numbers. {remedy}")
+def _grow_cache(runner: Runner, wanted: int) -> int:
+    """Requests can wait for pages, so a lack of memory here need not end anything."""
+    try:
+        return runner.grow_cache(wanted)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        return runner.cache.pages

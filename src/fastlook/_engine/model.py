@@ -3,7 +3,7 @@
 import gc
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, Unpack
 
@@ -11,9 +11,10 @@ import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._engine.answer import Answer, Stats
+from fastlook._engine.failures import out_of_memory
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
-from fastlook._engine.request import Event, Request
+from fastlook._engine.request import Event, Outcome, Request
 from fastlook._engine.settings import read_settings
 from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
@@ -44,6 +45,7 @@ class Model:
         self.supports_images: bool = family.vision is not None
         self._vocab_size = family.decoder.vocab_size
         self._defaults = checkpoint.sampling_defaults
+        self._token_name = checkpoint.tokenizer.convert_ids_to_tokens
         self._end_tokens = checkpoint.eos_token_ids
         self._window = runner.plan.max_running + 16
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
@@ -81,7 +83,7 @@ class Model:
     def generate_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Answer]:
         """Runs dicts of `generate`'s arguments together. The first error is raised, and stops the rest."""
         answers = []
-        with closing(outcomes_in_order(requests, self._begin, self._window)) as outcomes:
+        with closing(self._outcomes(requests)) as outcomes:
             for index, outcome in enumerate(outcomes):
                 if isinstance(outcome, FastlookError):
                     outcome.add_note(f"This was request {index}. generate_each goes on past errors.")
@@ -91,7 +93,7 @@ class Model:
 
     def generate_each(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[Answer | FastlookError]:
         """The lazy `generate_many`: yields an answer or an error for each request, in order."""
-        return outcomes_in_order(requests, self._begin, self._window)
+        return self._outcomes(requests)
 
     def stats(self) -> Stats:
         return self._worker.stats()
@@ -104,6 +106,7 @@ class Model:
     def close(self) -> None:
         """Fails the requests that are still running, and gives the memory back."""
         self._stop_worker()
+        self._prompts.pictures.clear()
         gc.collect()
         release_unused(self.device)
 
@@ -121,6 +124,13 @@ class Model:
         self._worker.check_open()
         assert self._worker.loop
         return self._worker.loop.runner
+
+    def _outcomes(self, requests: Iterable[Mapping[str, Any]]) -> Generator[Outcome, None, None]:
+        if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
+            raise InputError("requests must be a list of dicts, or any iterable of them.", "requests")
+        # Copied as they are read: they begin later, and a generator may refill one dict.
+        copies = (dict(request) if isinstance(request, Mapping) else request for request in requests)
+        return outcomes_in_order(copies, self._begin, self._window)
 
     def _begin(self, request: Mapping[str, Any]) -> Stream:
         if not isinstance(request, Mapping) or "prompt" not in request:
@@ -144,17 +154,30 @@ class Model:
             grammar = self._grammars.compile(
                 *(options.get(name) for name in ("json_schema", "regex", "choices"))
             )
-            built = self._prompts.build(
-                prompt,
-                images,
-                raw=settings.raw,
-                max_image_tokens=settings.max_image_tokens,
-                tools=options.get("tools"),
-            )
+            try:
+                built = self._prompts.build(
+                    prompt,
+                    images,
+                    raw=settings.raw,
+                    max_image_tokens=settings.max_image_tokens,
+                    tools=options.get("tools"),
+                )
+            except MemoryError:
+                raise out_of_memory("cpu") from None
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
             job = Job(built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace)
+            self._check_known(max(job.tokens))
             request = Request(job, settings, self._vocabulary, self._end_tokens, started, send, streams)
             self._worker.submit(request)
             return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives
 
         return start
+
+    def _check_known(self, token: int) -> None:
+        """Some tokenizers have more tokens than their model, and a kernel would read past its table."""
+        if token >= self._vocab_size:
+            raise InputError(
+                f"The prompt has {self._token_name(token)!r}, a token of the tokenizer that {self.name} "
+                "has no embedding for. Remove it.",
+                "prompt",
+            )

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,10 +10,11 @@ from numbers import Integral, Real
 from typing import Any
 
 from fastlook._engine.options import Options
-from fastlook._errors import InputError
+from fastlook._errors import InputError, LimitError
 from fastlook._runtime.job import Sampling
 
 _MAX_LOGPROBS = 20
+_MAX_STOP_STRINGS = 256  # each is searched for after every token, on the thread that all requests share
 
 
 @dataclass(frozen=True)
@@ -25,35 +27,46 @@ class Settings:
     raw: bool
 
 
+def _shown(value: Any) -> str:
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a number that long"
+
+
 def whole_number(name: str, value: Any, low: float, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         span = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise InputError(f"{name} must be a whole number {span}, not {value!r}.", name)
+        raise InputError(f"{name} must be a whole number {span}, not {_shown(value)}.", name)
     return int(value)
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= high:
-        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {value!r}.", name)
+        raise InputError(f"{name} must be a number from {low:g} to {high:g}, not {_shown(value)}.", name)
     return float(value)
 
 
 def _flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise InputError(f"{name} must be True or False, not {value!r}.", name)
+        raise InputError(f"{name} must be True or False, not {_shown(value)}.", name)
     return value
 
 
 def _stop_strings(value: Any) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, Sequence) or not all(isinstance(text, str) and text for text in strings):
-        raise InputError(f"stop must be a string or a list of strings, none empty, not {value!r}.", "stop")
+        raise InputError(
+            f"stop must be a string or a list of strings, none empty, not {_shown(value)}.", "stop"
+        )
+    if len(strings) > _MAX_STOP_STRINGS:
+        raise LimitError(f"stop has {len(strings):,} strings. Give at most {_MAX_STOP_STRINGS}.", "stop")
     return tuple(strings)
 
 
 def _biases(value: Any, vocab_size: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise InputError(f"logit_bias must map token ids to numbers, not {value!r}.", "logit_bias")
+        raise InputError(f"logit_bias must map token ids to numbers, not {_shown(value)}.", "logit_bias")
     try:
         return {
             whole_number("a token id", _from_json_key(token), 0, vocab_size - 1): _number(
@@ -75,7 +88,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         hint = (
             f"Did you mean {close[0]}?" if close else f"The options are {', '.join(Options.__annotations__)}."
         )
-        raise InputError(f"There is no option {name!r}. {hint}", str(name))
+        raise InputError(f"There is no option {_shown(name)}. {hint}", str(name))
     given = {name: value for name, value in options.items() if value is not None}
     if not defaults.get("temperature") and given.keys() & {"top_k", "top_p", "min_p"}:
         given.setdefault("temperature", 1.0)  # greedy decoding would ignore what was asked for

@@ -1,6 +1,7 @@
 """The thread that owns a model's loop. Other threads reach it only through its inbox."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from fastlook._errors import GenerationError
 from fastlook._runtime.runner import Runner
 
 _CLOSED = "The model is closed. Load it again to use it."
+_FORKED = "A model does not survive a fork. Load it in the process that uses it."
 
 
 class Worker:
@@ -26,6 +28,7 @@ class Worker:
         # SimpleQueue.put is safe inside finalizers, from where dropped streams cancel.
         self._inbox: SimpleQueue[Request | Callable[[Loop], None] | None] = SimpleQueue()
         self._stopped: str | None = None
+        self._process = os.getpid()
         self._gate = threading.RLock()  # nothing enters the inbox after its last reading
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="fastlook", daemon=True)
@@ -37,6 +40,8 @@ class Worker:
             raise
 
     def check_open(self) -> None:
+        if os.getpid() != self._process:
+            raise GenerationError(_FORKED)
         if self._stopped:
             raise GenerationError(self._stopped)
 
@@ -54,7 +59,8 @@ class Worker:
 
     def stats(self) -> Stats:
         loop = self.loop
-        return loop.stats(healthy=not self._stopped) if loop else self._last_stats
+        healthy = not self._stopped and os.getpid() == self._process
+        return loop.stats(healthy) if loop else self._last_stats
 
     def close(self) -> None:
         self._inbox.put(None)
@@ -74,7 +80,8 @@ class Worker:
                 ready.set_result(None)
                 self._serve(self.loop)
         except BaseException as error:
-            reason = f"The engine stopped: {type(error).__name__}: {error}. Load the model again."
+            cause = f"{type(error).__name__}: {error}".rstrip(". ")
+            reason = f"The engine stopped: {cause}. Load the model again."
             if ready.done():
                 logging.getLogger("fastlook").exception("The engine stopped.")
             else:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastlook._errors import GenerationError
 from fastlook._ops.reference import Ops
 from fastlook._ops.reference_sampling import SETTINGS
 from fastlook._runtime.job import Job
@@ -63,7 +64,10 @@ def _apply_grammars(logits: Tensor, jobs: list[Job], ops: Ops) -> None:
     allowed = np.full((len(jobs), -(-logits.shape[1] // 32)), -1, np.int32)
     for job, row in zip(jobs, allowed, strict=True):
         if job.grammar and not job.finished:
-            job.grammar.fill_mask(row)
+            try:
+                job.grammar.fill_mask(row)
+            except GenerationError as error:  # raising would make every other job start again
+                job.failure = error.with_traceback(None)
     ops.mask_logits(logits, ops.upload(allowed))
 
 

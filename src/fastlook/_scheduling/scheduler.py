@@ -48,6 +48,7 @@ class Scheduler(Generic[S]):
         self._chunk_rows = chunk_rows
         self._free_tables = list(range(max_running - 1, -1, -1))
         self._running_cap: int | None = None
+        self._suspects: set[S] = set()  # those in the last failed step; the cap lasts until they have ended
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
@@ -63,7 +64,8 @@ class Scheduler(Generic[S]):
             self._stop(sequence)
         else:
             self.waiting.remove(sequence)
-        if not self.running and not self.waiting:
+        self._suspects.discard(sequence)
+        if not self._suspects:
             self._running_cap = None
 
     def schedule(self) -> list[Chunk[S]]:
@@ -82,13 +84,17 @@ class Scheduler(Generic[S]):
         return chunks
 
     def retry(self, failed: list[Chunk[S]]) -> None:
-        """After a failed step, starts everything again with fewer at once, until the culprit runs alone."""
+        """After a failed step, starts everything again with fewer at once, until the culprit runs alone.
+
+        Tokens that have not reached the host by now are computed again.
+        """
         for sequence in reversed(self.running.copy()):
             self._preempt(sequence)
-        for chunk in failed:
-            chunk.sequence.pending -= chunk.samples
+        for sequence in self.waiting:
+            sequence.pending = 0
         self.pool.forget_prefixes()
-        self._running_cap = len(failed) // 2 or None
+        self._suspects = {chunk.sequence for chunk in failed}.intersection(self.waiting)
+        self._running_cap = len(self._suspects) // 2 or None
 
     def _pages_short(self, sequence: S) -> int:
         return -(-sequence.length // self._page_size) - len(sequence.pages)
