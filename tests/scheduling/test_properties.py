@@ -1,0 +1,131 @@
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from fastlook._scheduling.pages import ROOT, PagePool
+from fastlook._scheduling.scheduler import Scheduler
+from tests.scheduling.simulation import PAGE, Simulation
+
+CONTEXT = 8 * PAGE
+PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=CONTEXT - 4)
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(
+        first_pages=st.integers(2, 9),
+        max_pages=st.integers(9, 20),
+        max_running=st.sampled_from([4, 8, 2, 1]),
+        chunk_rows=st.sampled_from([7, 24, 3, 1]),
+        runs_ahead=st.booleans(),
+    )
+    def start(self, **sizes):
+        self.simulation = Simulation(**sizes)
+        self.asked = []
+
+    @rule(prompts=st.lists(PROMPTS, min_size=1, max_size=3), max_tokens=st.integers(1, CONTEXT))
+    def ask(self, prompts, max_tokens):
+        for prompt in prompts:
+            self.asked.append(self.simulation.add(prompt, min(max_tokens, CONTEXT + 1 - len(prompt))))
+
+    @precondition(lambda self: self.asked)
+    @rule(back=st.integers(0, 9), kept=st.integers(1, CONTEXT - 1), token=st.integers(0, 1))
+    def follow_up(self, back, kept, token):
+        prompt = [*self.asked[-1 - back % len(self.asked)].expected[:kept], token]
+        self.ask([prompt], 4)
+
+    @rule(turns=st.integers(1, 8))
+    def run(self, turns):
+        for _ in range(turns):
+            self.simulation.turn()
+            self.simulation.check()
+
+    @rule()
+    def fail_a_step(self):
+        self.simulation.turn(fails=True)
+
+    @precondition(lambda self: self.simulation.live)
+    @rule(index=st.integers(0, 9))
+    def cancel(self, index):
+        self.simulation.end(self.simulation.live[index % len(self.simulation.live)])
+
+    @rule()
+    def clear_caches(self):
+        self.simulation.pool.forget_prefixes()
+
+    @invariant()
+    def every_page_has_its_owners(self):
+        self.simulation.check()
+
+    def teardown(self):
+        if hasattr(self, "simulation"):
+            self.simulation.drain()
+
+
+def explore(examples):
+    limits = settings(
+        max_examples=examples, stateful_step_count=30, phases=[Phase.generate], report_multiple_bugs=False
+    )
+    run_state_machine_as_test(Machine, settings=limits)
+
+
+def test_no_page_is_leaked_or_doubly_owned_and_no_request_starves():
+    explore(150)
+
+
+def leak_the_last_page(real):
+    return lambda pool, pages: real(pool, pages[:-1])
+
+
+def ignore_what_came_before(real):
+    return lambda pool, prefix, *rest: real(pool, ROOT, *rest)
+
+
+def share_a_page_before_it_is_written(real):
+    def advance(scheduler, sequence, budget):
+        chunk = real(scheduler, sequence, budget)
+        scheduler._publish(sequence)
+        return chunk
+
+    return advance
+
+
+def send_the_preempted_to_the_back(real):
+    def preempt(scheduler, sequence):
+        real(scheduler, sequence)
+        scheduler.waiting.rotate(-1)
+
+    return preempt
+
+
+def trust_a_failed_steps_pages(real):
+    def retry(scheduler, failed):
+        for sequence in scheduler.running:
+            scheduler._publish(sequence)
+        scheduler.pool.forget_prefixes = lambda: None
+        real(scheduler, failed)
+
+    return retry
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "fault"),
+    [
+        (PagePool, "release", leak_the_last_page),
+        (PagePool, "share", ignore_what_came_before),
+        (Scheduler, "_advance", share_a_page_before_it_is_written),
+        (Scheduler, "_preempt", send_the_preempted_to_the_back),
+        (Scheduler, "retry", trust_a_failed_steps_pages),
+    ],
+)
+def test_a_planted_fault_is_found(owner, method, fault, monkeypatch):
+    monkeypatch.setattr(owner, method, fault(getattr(owner, method)))
+    with pytest.raises(AssertionError):
+        explore(150)
