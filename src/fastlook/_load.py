@@ -1,6 +1,7 @@
 """From a name to a Model."""
 
 from os import PathLike
+from typing import Any
 
 import torch
 
@@ -8,6 +9,7 @@ from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.model import Model
 from fastlook._engine.options import DEFAULT_MODEL
+from fastlook._engine.settings import whole_number
 from fastlook._limits import Limits
 from fastlook._models.registry import FAMILIES
 
@@ -25,17 +27,26 @@ def load(
     vision_tower: str | PathLike[str] | None = None,
     projector: str | PathLike[str] | None = None,
     limits: Limits | None = None,
+    tensor_parallel: int = 1,
 ) -> Model:
     """Loads a Hugging Face checkpoint by hub name or folder. docs/api.md describes each option."""
-    return load_checkpoint(
-        open_checkpoint(
-            model, adapter=adapter, vision_tower=vision_tower, projector=projector, model_types=FAMILIES
-        ),
-        device=device,
-        dtype=dtype,
-        context=context,
-        quantize=quantize,
-        group_size=group_size,
-        max_memory=max_memory,
-        limits=limits,
-    )
+    ranks = whole_number("tensor_parallel", tensor_parallel, 1)
+    places: dict[str, Any] = {
+        "model": model,
+        "adapter": adapter,
+        "vision_tower": vision_tower,
+        "projector": projector,
+    }
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "context": context,
+        "quantize": quantize,
+        "group_size": group_size,
+        "max_memory": max_memory,
+    }
+    if ranks > 1:
+        from fastlook._parallel.loading import load_parallel
+
+        return load_parallel(ranks, places, options, device, limits)
+    checkpoint = open_checkpoint(**places, model_types=FAMILIES)
+    return load_checkpoint(checkpoint, device=device, limits=limits, **options)

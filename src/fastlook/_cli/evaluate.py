@@ -6,13 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from fastlook._cli.flags import GENERATE_FLAGS, with_load_flags
+from fastlook._cli.flags import GENERATE_FLAGS, with_checkpoint_flags
 from fastlook._cli.terminal import print_json, print_note
 from fastlook._errors import InputError
 from fastlook._quant.scheme import Scheme
 
 
-@with_load_flags
+@with_checkpoint_flags
 def evaluate(
     model: Annotated[
         str, typer.Argument(metavar="MODEL", help="The unquantized model: a hub name or a folder.")

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+import fastlook
 from fastlook._engine.options import DEFAULT_MODEL
 from fastlook._errors import InputError
 from fastlook._limits import Limits
@@ -67,6 +69,11 @@ LOAD_FLAGS = {
     "projector": Flag(str, "PATH", "The projector's weights, for a checkpoint that keeps them elsewhere."),
 }
 
+# What only `fastlook.load` does, and not the commands that load a model in their own way.
+RUNNING_FLAGS = {
+    "tensor_parallel": Flag(int, "N", "Split the decoder over N GPUs, or N processes on a CPU."),
+}
+
 LIMIT_FLAGS = {
     field.name: Flag(int, "N", f"Limit on {field.name[4:].replace('_', ' ')}. Default: {field.default}.")
     for field in fields(Limits)
@@ -97,6 +104,11 @@ GENERATE_FLAGS = {
 
 def with_load_flags(command: Command) -> Command:
     """Give `command` the argument `loading`: keyword arguments for `fastlook.load`, of the flags given."""
+    return _with_flags(command, "loading", LOAD_FLAGS | RUNNING_FLAGS | LIMIT_FLAGS, _gather_loading)
+
+
+def with_checkpoint_flags(command: Command) -> Command:
+    """`with_load_flags` without `RUNNING_FLAGS`."""
     return _with_flags(command, "loading", LOAD_FLAGS | LIMIT_FLAGS, _gather_limits)
 
 
@@ -107,6 +119,14 @@ def with_generate_flags(command: Command) -> Command:
 
 def flag_name(option: str) -> str:
     return "--" + option.replace("_", "-")
+
+
+def _gather_loading(given: dict[str, Any]) -> dict[str, Any]:
+    loading = _gather_limits(given)
+    is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
+    if is_follower and loading.get("tensor_parallel", 1) > 1:
+        fastlook.load(**loading)  # serves rank 0 and exits, before the command can take its port or files
+    return loading
 
 
 def _gather_limits(given: dict[str, Any]) -> dict[str, Any]:

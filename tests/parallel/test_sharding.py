@@ -1,0 +1,77 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import fastlook
+from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.sources import TensorSource
+from fastlook._engine.loading import load_parts, plan_loading
+from fastlook._models.registry import family_of
+from fastlook._ops.reference import Ops
+from fastlook._parallel.sharding import layers_only, narrow_family, shard_checkpoint
+from fastlook._quant.quantizers import make_quantizer
+from fastlook._quant.scheme import Scheme
+from tests.support.checkpoints import tiny_checkpoint
+
+CPU = torch.device("cpu")
+DOWN, UP = "model.layers.0.mlp.down_proj.weight", "model.layers.0.mlp.up_proj.weight"
+SCHEMES = [Scheme("int8"), Scheme("fp8"), Scheme("int4"), Scheme("int4", 32), Scheme("int4", -1)]
+
+
+def packed(weight):
+    """A checkpoint that is stored quantized."""
+    return SimpleNamespace(has=lambda name: False, matrix=lambda *_: weight)
+
+
+def shards(name, source, shape, scheme=None):
+    checkpoint = open_checkpoint(tiny_checkpoint("llama"))
+    family, checkpoint = family_of(checkpoint), replace(checkpoint, weights=source)
+    sources = (shard_checkpoint(checkpoint, family, scheme, rank, 2).weights for rank in range(2))
+    return [source.matrix(name, shape, CPU, torch.float32) for source in sources]
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+@pytest.mark.parametrize(("name", "axis", "shape"), [(UP, 0, (192, 384)), (DOWN, 1, (384, 192))])
+def test_shards_are_exactly_the_parts_of_the_quantized_matrix(scheme, name, axis, shape):
+    """192 columns end inside a group of 128."""
+    matrix = torch.randn(384, 384, generator=torch.Generator().manual_seed(0))
+    whole = make_quantizer(scheme)(matrix)
+    for source, to_apply in ((TensorSource({name: matrix}), scheme), (packed(whole), None)):
+        parts = shards(name, source, shape, to_apply)
+        assert torch.equal(torch.cat([part.dequantize() for part in parts], axis), whole.dequantize())
+        assert all(part.codes.untyped_storage().nbytes() == whole.codes.nbytes // 2 for part in parts)
+
+
+def test_groups_that_cannot_be_split_are_refused():
+    whole = make_quantizer(Scheme("int4", 64))(torch.randn(8, 160))
+    for weight, complaint in ((whole, "80 columns"), (replace(whole, order=torch.arange(160)), "desc_act")):
+        with pytest.raises(fastlook.LoadError, match=complaint):
+            shards(DOWN, packed(weight), (8, 80))
+
+
+def test_a_follower_reads_half_of_each_layer_and_nothing_else():
+    def layer_bytes(checkpoint, family):
+        decoder, _ = load_parts(checkpoint, plan_loading(checkpoint, family, device="cpu", ops=Ops))
+        linears = [linear for layer in decoder.layers for linear in layer.linears]
+        return sum(linear.weight.untyped_storage().nbytes() for linear in linears)
+
+    checkpoint = open_checkpoint(tiny_checkpoint("llava"))
+    family = family_of(checkpoint)
+    half = layer_bytes(
+        shard_checkpoint(checkpoint, family, None, 1, 2), layers_only(narrow_family(family, 2))
+    )
+    assert not [
+        name for name in checkpoint.weights.used if "vision" in name or "embed" in name or "head" in name
+    ]
+    assert 2 * half == layer_bytes(checkpoint, family)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "complaint"),
+    [(4, "2 key-value heads.*These do: 1, 2"), (3, "must divide"), (0, "at least 1"), ("2", "whole number")],
+)
+def test_a_count_that_does_not_fit_is_refused(ranks, complaint):
+    with pytest.raises(fastlook.InputError, match=complaint):
+        fastlook.load(tiny_checkpoint("llama"), device="cpu", tensor_parallel=ranks)
