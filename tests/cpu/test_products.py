@@ -120,4 +120,4 @@ def test_weights_are_read_where_they_lie():
     weight = make_weight("int4", 128, 50, 576, BF16)
     linear = cpu_ops(BF16).prepare(weight)
     assert linear.addresses[:3] == tuple(x.data_ptr() for x in (weight.codes, weight.scales, weight.zeros))
-    assert linear.nbytes == Scheme("int4").matrix_bytes(50, 576)
+    assert linear.nbytes == Scheme("int4", 128).matrix_bytes(50, 576)

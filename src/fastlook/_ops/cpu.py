@@ -12,7 +12,7 @@ from fastlook._kernels.cpu.paged_attention import SPLIT, PagedAttention
 from fastlook._kernels.cpu.processor import Processor, this_processor
 from fastlook._kernels.cpu.rowwise import Activate, RmsNorm, RotateAndCache
 from fastlook._kernels.cpu.scratch import Scratch
-from fastlook._ops import cpu_products
+from fastlook._ops import cpu_products, cpu_sampling
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Linear, Norm, Step
 from fastlook._quant.weight import Weight
@@ -33,6 +33,11 @@ class CpuOps(Ops):
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
         return cpu_products.prepare(weight, bias)
 
+    def _readable(self, x: Tensor) -> Tensor:
+        """Kernels take bare addresses, and would run past the end of a narrower dtype."""
+        assert x.dtype is self.dtype
+        return x.contiguous()
+
     def _is_few(self, x: Tensor) -> bool:
         return x.dim() == 2 and x.shape[0] <= self._products.most_rows
 
@@ -42,7 +47,7 @@ class CpuOps(Ops):
         return self._products.few_rows(x, linear, x.new_empty(x.shape[0], linear.matrix.rows), "store")
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
-        x, width = x.contiguous(), x.shape[-1]
+        x, width = self._readable(x), x.shape[-1]
         out, function = torch.empty_like(x), self._compiler.function(RmsNorm(self._kind, width, norm.eps))
         function(get_num_threads(), x.data_ptr(), norm.weight.data_ptr(), out.data_ptr(), x.numel() // width)
         return out
@@ -50,13 +55,13 @@ class CpuOps(Ops):
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation == "gelu":
             return super().activate(x, activation)
-        x, width = x.contiguous(), x.shape[-1]
+        x, width = self._readable(x), x.shape[-1]
         function = self._compiler.function(Activate(self._kind, width, activation))
         function(get_num_threads(), x.data_ptr(), x.data_ptr(), x.numel() // width)
         return x
 
     def gate(self, x: Tensor) -> Tensor:
-        x, width = x.contiguous(), x.shape[-1] // 2
+        x, width = self._readable(x), x.shape[-1] // 2
         out = x.new_empty(*x.shape[:-1], width)
         function = self._compiler.function(Activate(self._kind, width, "silu", gated=True))
         function(get_num_threads(), x.data_ptr(), out.data_ptr(), out.numel() // width)
@@ -128,6 +133,7 @@ class CpuOps(Ops):
     def _attend_blocks(
         self, queries: Tensor, keys: Tensor, values: Tensor, causal: bool, window: int | None = None
     ) -> Tensor:
+        assert queries.dtype is keys.dtype is values.dtype is self.dtype
         inputs = [x if _is_in_rows(x) else x.contiguous() for x in (queries, keys, values)]
         (tiles, rows, heads, head_dim), (length, kv_heads) = queries.shape, keys.shape[1:3]
         kernel = BlockAttention(self._kind, heads, kv_heads, head_dim, causal, self._pairs)
@@ -160,6 +166,9 @@ class CpuOps(Ops):
             return super().project_logits(hidden, norm, head)
         out = hidden.new_empty(hidden.shape[0], head.matrix.rows, dtype=torch.float32)
         return self._products.few_rows(hidden, head, out, "logits", norm)
+
+    def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
+        return cpu_sampling.sample(logits, settings)
 
     # Images
 

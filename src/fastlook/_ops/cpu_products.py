@@ -1,7 +1,9 @@
 """Matrix products on a CPU: fastlook's kernel for a few rows, and PyTorch's libraries for many."""
 
+import math
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -14,6 +16,7 @@ from fastlook._kernels.cpu.scratch import Scratch
 from fastlook._ops.types import Linear, Norm
 from fastlook._quant.weight import IntWeight, Weight
 
+_ALWAYS_MAPPED_ANEW = 1 << 24  # bytes; malloc reuses smaller blocks
 _UNPACKED_WEIGHTS = 1 << 21  # at a time: they should still be in a cache when the product reads them
 
 
@@ -48,10 +51,11 @@ class Products:
         processor, has_onednn = compiler.processor, torch.backends.mkldnn.is_available()
         # MKL, which F.linear calls for float32, runs at a third of oneDNN's speed on AMD's processors.
         self._calls_onednn = has_onednn and processor.is_x86
-        native = processor.multiplies_bfloat16 or "bf16" in processor.features
-        self._wide = dtype if dtype == torch.bfloat16 and native and has_onednn else torch.float32
+        native = processor.multiplies_bfloat16 or "bf16" in processor.features  # x86's, or Arm's
+        native = native and has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        self._wide = dtype if dtype == torch.bfloat16 and native else torch.float32
         # float32 must not change with the batch, so every step that only decodes stays on one path.
-        self.most_rows = 64 if dtype == torch.float32 else 24
+        self.most_rows = 64 if dtype == torch.float32 else 20
 
     def few_rows(
         self, x: Tensor, linear: CpuLinear, out: Tensor, epilogue: Epilogue, norm: Norm | None = None
@@ -95,4 +99,9 @@ class Products:
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._calls_onednn and x.dtype == torch.float32:
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        return F.linear(x, weight, bias)
+        shape = (*x.shape[:-1], len(weight))
+        if x.dim() != 2 or math.prod(shape) * x.itemsize < _ALWAYS_MAPPED_ANEW:
+            return F.linear(x, weight, bias)
+        # NumPy asks for huge pages. With small ones, the faults take longer than a tenth of the product.
+        out = torch.from_numpy(np.empty(math.prod(shape) * x.itemsize, np.uint8)).view(x.dtype).view(shape)
+        return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)

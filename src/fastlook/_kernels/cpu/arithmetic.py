@@ -44,8 +44,27 @@ def write(target: Pointer, x: Value, count: int) -> None:
 def fold(x: Value, combine: Callable[[Value, Value], Value] = Value.__add__, until: int = 1) -> Value:
     """Combines a vector's lanes, always in the same order."""
     while x.lanes > until:
-        x = combine(x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes)))
+        x = combine(*halves(x))
     return x
+
+
+def multiply_words(a: Value, b: Value, total: Value, paired: bool) -> Value:
+    """total + a * b, where a lane holds one float or, if `paired`, two bfloat16 numbers."""
+    if paired:
+        return total.call("x86.avx512bf16.dpbf16ps.512", a.view("bfloat"), b.view("bfloat"))
+    return a.fma(b, total)
+
+
+def interleave(a: Value, b: Value) -> Value:
+    return a.pick([i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)], b)
+
+
+def halves(x: Value) -> tuple[Value, Value]:
+    return x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes))
+
+
+def evens_and_odds(x: Value) -> tuple[Value, Value]:
+    return x.pick(range(0, x.lanes, 2)), x.pick(range(1, x.lanes, 2))
 
 
 def exp2(x: Value, degree: int = 7) -> Value:

@@ -6,7 +6,16 @@ which are two bfloat16 numbers where the processor multiplies those, and one flo
 
 from dataclasses import dataclass
 
-from fastlook._kernels.cpu.arithmetic import LOG2_E, exp2, read, round_up, widen, write
+from fastlook._kernels.cpu.arithmetic import (
+    LOG2_E,
+    exp2,
+    interleave,
+    multiply_words,
+    read,
+    round_up,
+    widen,
+    write,
+)
 from fastlook._kernels.cpu.code import Code, Variable
 from fastlook._kernels.cpu.values import Pointer, Value
 
@@ -83,7 +92,7 @@ class BlockAttention:
                 a, b = (place.load(count).resized(lanes) for place in places)
                 row = target.view("i16" if self.paired else "float") + key * self.padded
                 if self.paired and across:
-                    (row + 2 * start).store(a.pick([i // 2 + i % 2 * lanes for i in range(2 * lanes)], b))
+                    (row + 2 * start).store(interleave(a, b))
                 else:
                     (row + start).store(a if self.paired else widen(a))
                     (row + self.padded + start).store(b if self.paired else widen(b))
@@ -132,11 +141,7 @@ class _Block:
             for side, row in enumerate(totals):
                 factor = words[step * strides[1] + side * strides[0]].repeat(lanes)
                 for vector, total in zip(loaded, row, strict=True):
-                    if self._shape.paired:
-                        pairs = vector.view("bfloat"), factor.view("bfloat")
-                        total.value = total.value.call("x86.avx512bf16.dpbf16ps.512", *pairs)
-                    else:
-                        total.value = vector.fma(factor, total.value)
+                    total.value = multiply_words(vector, factor, total.value, self._shape.paired)
 
     def score(self, keys: Pointer, last: Value, rise: int, window: Value) -> None:
         """Leaves the weights of a block of keys in `_scores`. Query i sees up to key `last + i * rise`."""

@@ -25,12 +25,9 @@ class Kernel(Protocol):
 
 
 class Compiler:
-    """Owns the machine code of the functions that it returns, so it must outlive them."""
-
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self._functions: dict[Kernel, Function] = {}
-        self._engines: list[Any] = []
         self._can_store = True
 
     def function(self, kernel: Kernel) -> Function:
@@ -45,9 +42,11 @@ class Compiler:
         engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(self.processor))
         engine.add_object_file(llvm.ObjectFileRef.from_data(stored[1:]))
         engine.finalize_object()
-        self._engines.append(engine)
         # Addresses and integers travel in the same registers.
-        return ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * stored[0])(engine.get_function_address(_ENTRY))
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * stored[0])
+        function: Any = signature(engine.get_function_address(_ENTRY))
+        function.engine = engine  # which owns the machine code
+        return function
 
     def _cached(self, kernel: Kernel) -> bytes:
         """A file starts with its own digest, so a damaged one is compiled again and never run."""

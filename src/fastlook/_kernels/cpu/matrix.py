@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastlook._kernels.cpu.arithmetic import KINDS, widen, write
+from fastlook._kernels.cpu.arithmetic import KINDS, halves, interleave, widen, write
 from fastlook._kernels.cpu.code import Code
 from fastlook._kernels.cpu.values import Pointer, Value
 from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
@@ -76,7 +76,19 @@ class MatrixReader:
             pairs = start.view("i16").load(count).resized(2 * lanes).view("i32")
             return (pairs << 16).view("float"), (pairs & -65536).view("float")
         both = (start.view(form) if form in ("half", "float") else start).load(count).resized(2 * lanes)
-        return self._as_floats(both.pick(range(lanes))), self._as_floats(both.pick(range(lanes, 2 * lanes)))
+        first, second = halves(both)
+        return self._as_floats(first), self._as_floats(second)
+
+    def weights(self, row: Value, column: Value, count: int) -> Value:
+        """A chunk, dequantized and in stored order. Lanes past `count` hold no meaning."""
+        start, group = self.at(self.row(row), column), column // self._layout.group_size
+        (start + 4096).prefetch()
+        a, b = self.chunk(start, count)
+        if zero := self.zero(row, group):
+            a, b = a - zero, b - zero
+        if scale := self.scale(row, group):
+            a, b = a * scale, b * scale
+        return interleave(a, b) if self._layout.is_paired else a.pick(range(2 * self._lanes), b)
 
     def _as_floats(self, codes: Value) -> Value:
         if self._layout.format == "int8":
@@ -110,16 +122,8 @@ class Unpack:
         layout, lanes = self.layout, code.lanes
         matrix = MatrixReader(code, layout)
         first, count, out = code.integer("first"), code.integer("count"), code.pointer("out", self.kind)
-        places = [i // 2 + i % 2 * lanes if layout.is_paired else i for i in range(2 * lanes)]
         for task in code.tasks((count + 63) // 64):
             for index in code.range(task * 64, (task * 64 + 64).at_most(count)):
                 row = first + index
                 for column, size in code.spans(layout.columns, 2 * lanes):
-                    start, group = matrix.at(matrix.row(row), column), column // layout.group_size
-                    (start + 2048).prefetch()
-                    a, b = matrix.chunk(start, size)
-                    if zero := matrix.zero(row, group):
-                        a, b = a - zero, b - zero
-                    if scale := matrix.scale(row, group):
-                        a, b = a * scale, b * scale
-                    write(out + index * layout.columns + column, a.pick(places, b), size)
+                    write(out + index * layout.columns + column, matrix.weights(row, column, size), size)

@@ -137,11 +137,12 @@ class _Keys:
                 size * width
             )
 
+        to_values = kv_heads * size * width
         for page in self.code.range(first // size, last + 1):
-            skip = of_values * kv_heads * size * width
-            here, later = keys_of(page) + skip, keys_of((page + 2).at_most(last)) + skip
+            here, later = keys_of(page), keys_of((page + 2).at_most(last))
             for place in self.code.range(first.at_least(page * size), end.at_most(page * size + size)):
                 offset = (place - page * size) * width
-                for start in range(0, width, line):
+                for start in () if of_values else range(0, width, line):
                     (later + offset + start).prefetch()
-                yield place, here + offset
+                    (here + offset + (to_values + start)).prefetch()
+                yield place, here + offset + of_values * to_values

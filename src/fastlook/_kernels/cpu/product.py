@@ -6,7 +6,16 @@ A row's arithmetic is the same whatever rows come with it and however many threa
 from dataclasses import dataclass
 from typing import Literal
 
-from fastlook._kernels.cpu.arithmetic import fold, inverse_rms, read, round_up, times_sigmoid, write
+from fastlook._kernels.cpu.arithmetic import (
+    evens_and_odds,
+    fold,
+    halves,
+    inverse_rms,
+    read,
+    round_up,
+    times_sigmoid,
+    write,
+)
 from fastlook._kernels.cpu.code import Code
 from fastlook._kernels.cpu.matrix import Layout, MatrixReader
 from fastlook._kernels.cpu.values import Pointer, Value
@@ -15,6 +24,7 @@ Epilogue = Literal["store", "add", "gate", "logits"]
 _FEATURES = 4  # matrix rows that are read side by side
 _TASKS_PER_THREAD = 4  # so that a slow or busy core holds nobody up for long
 _WIDEST_CHUNK = 32
+_PREFETCH_BYTES = 8192  # how far ahead; the processor's own prefetcher loses track of such short rows
 
 
 @dataclass(frozen=True)
@@ -77,8 +87,7 @@ class Product:
             (staged + self.padded + group * lanes).store(code.floats(0))
         for start, count in code.spans(layout.columns, 2 * lanes):
             both = read(staged + start, count, 2 * lanes)
-            halves = (range(0, 2 * lanes, 2), range(1, 2 * lanes, 2))
-            a, b = map(both.pick, halves if layout.is_paired else (range(lanes), range(lanes, 2 * lanes)))
+            a, b = evens_and_odds(both) if layout.is_paired else halves(both)
             (staged + start).store(a.pick(range(2 * lanes), b))
             if layout.has_zeros:
                 sums = staged + self.padded + start // layout.group_size * lanes
@@ -92,7 +101,7 @@ class Product:
         inputs = [scratch + row * self.scratch_floats for row in range(rows)]
         starts = [matrix.row(feature) for feature in features]
         ahead = _FEATURES * layout.bytes_in(layout.columns)
-        ahead *= -(-4096 // ahead)
+        ahead *= -(-_PREFETCH_BYTES // ahead)
         totals = [[code.variable(code.floats(0)) for _ in inputs] for _ in features]
         for first, width in code.spans(layout.columns, layout.group_size):
             group, sums = first // layout.group_size, []

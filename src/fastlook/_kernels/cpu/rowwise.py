@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fastlook._kernels.cpu.arithmetic import inverse_rms, read, times_sigmoid, write
+from fastlook._kernels.cpu.arithmetic import evens_and_odds, inverse_rms, read, times_sigmoid, write
 from fastlook._kernels.cpu.code import Code
 from fastlook._kernels.cpu.values import Pointer, Value
 
@@ -98,8 +98,7 @@ class RotateAndCache:
     def _rotate(self, code: Code, x: Pointer, table: Pointer) -> None:
         half, lanes = self.head_dim // 2, code.lanes
         for start, count in code.spans(half):
-            turns = read(table + start * 2, 2 * count, 2 * lanes)
-            cos, sin = turns.pick(range(0, 2 * lanes, 2)), turns.pick(range(1, 2 * lanes, 2))
+            cos, sin = evens_and_odds(read(table + start * 2, 2 * count, 2 * lanes))
             a, b = read(x + start, count, lanes), read(x + start + half, count, lanes)
             write(x + start, a * cos - b * sin, count)
             write(x + start + half, b * cos + a * sin, count)
