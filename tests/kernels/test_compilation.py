@@ -25,6 +25,7 @@ CARDS = {
 }
 PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogue
     (Matrix(Format.DENSE, 6144, 4096, None), 1, Epilogue.ROTATE_AND_CACHE, True),
+    (Matrix(Format.DENSE, 2048, 576, None), 1, Epilogue.GATE, True),
     (Matrix(Format.DENSE, 4096, 4096, None), 4, Epilogue.ADD, False),
     (Matrix(Format.INT4, 28672, 4096, None, group=128), 1, Epilogue.GATE, True),
     (Matrix(Format.INT4, 4096, 14336, None, group=32), 16, Epilogue.ADD, False),

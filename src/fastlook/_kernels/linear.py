@@ -10,6 +10,8 @@ from fastlook._kernels.launcher import Card, Kernel, Launcher
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.tiling import Problem, choose_tiling, row_bucket
 
+_NARROW = 3072  # below this, tiles of 16 features are too few to keep every multiprocessor reading
+
 
 class Epilogue(IntEnum):
     STORE = 0
@@ -38,7 +40,7 @@ def plan_product(
     constants |= {"EPILOGUE": epilogue, "BIAS": biased}
     constants |= {"HEADS": heads.heads, "KV_HEADS": heads.kv_heads, "HEAD_DIM": heads.head_dim}
     problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, row_bucket(rows), norm)
-    if matrix.format == Format.DENSE and rows == 1:
+    if matrix.format == Format.DENSE and rows == 1 and min(matrix.rows, matrix.columns) < _NARROW:
         return _plan_matvec(problem, constants)
     tiling = choose_tiling(problem, card)
     program = Program.of(
@@ -57,7 +59,8 @@ def plan_product(
     kernel = Kernel(
         program, "linear", 32 * tiling.warps_n * tiling.warps_k, tiling.requested_bytes(problem, card)
     )
-    return Plan(kernel, min(card.multiprocessors, problem.tiles), norm and tiling.staged)
+    blocks = min(card.multiprocessors, problem.tiles) if tiling.resident else problem.tiles
+    return Plan(kernel, blocks, norm and tiling.staged)
 
 
 def _plan_matvec(problem: Problem, constants: dict[str, int]) -> Plan:

@@ -42,6 +42,7 @@ class Tiling(NamedTuple):
     staged: bool
     integer: bool
     blocks_per_sm: int
+    resident: bool = True  # one block a multiprocessor takes tiles in turn; otherwise each tile has a block
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in linear.cu."""
@@ -52,7 +53,8 @@ class Tiling(NamedTuple):
         return self.warps_n * self.warps_k * warp + self.staged * problem.rows * row + 16
 
     def requested_bytes(self, problem: Problem, card: Card) -> int:
-        return max(self.shared_bytes(problem), card.shared_bytes // (self.blocks_per_sm + 1))
+        share = card.shared_bytes // (self.blocks_per_sm + 1) if self.resident else 0
+        return max(self.shared_bytes(problem), share)
 
 
 def row_bucket(rows: int) -> int:
@@ -60,17 +62,35 @@ def row_bucket(rows: int) -> int:
 
 
 def choose_tiling(problem: Problem, card: Card) -> Tiling:
+    """The numbers are the best of a search on an H100, over whole layers of a 7B model."""
     shares = problem.rows == 1 and card.shared_bytes > 128 * 1024
-    is_small = shares and not problem.norm  # in a layer, products with and without a norm alternate
-    fraction = 0.48 if is_small else 0.52 if shares else 1.0
-    room = fraction * card.shared_bytes - _RESERVED_PER_BLOCK
-    warps_k = max(min(8, problem.steps), -(-problem.rows // 4))
-    warps_n = 2 if problem.rows > 1 and problem.tiles > card.multiprocessors and room > 96 * 1024 else 1
+    is_dense = problem.format == Format.DENSE
+    if shares and is_dense and problem.columns <= min(8192, 2 * problem.features):
+        # A 16-bit tile dwarfs x, so the hardware may deal tiles out, which evens the load.
+        return Tiling(1, 8, 4, staged=True, integer=False, blocks_per_sm=4, resident=False)
+    is_small = shares and not is_dense and not problem.norm  # products with and without a norm alternate
+    room = (0.48 if is_small else 0.56 if shares else 1.0) * card.shared_bytes - _RESERVED_PER_BLOCK
+    warps_n, warps_k = _warps(problem, card)
     may_stage = problem.rows <= (8 if problem.norm else 1)
     integer = problem.has_zeros and card.architecture >= 80
     options = (
         Tiling(warps_n, warps_k, stages, staged, staged and integer, 2 if is_small else 1)
         for staged in (may_stage, False)
-        for stages in range(6 if shares and problem.norm else 4, 1 if staged else 0, -1)
+        for stages in range(6 if shares and not is_small and warps_n == 1 else 4, 1 if staged else 0, -1)
     )
     return next(option for option in options if option.shared_bytes(problem) <= room)
+
+
+def _warps(problem: Problem, card: Card) -> tuple[int, int]:
+    """How many tiles a block takes at once, and how many warps share each."""
+    warps_k = max(min(8, problem.steps), -(-problem.rows // 4))
+    tiles_each = -(-problem.tiles // card.multiprocessors)
+    if tiles_each == 1 or card.shared_bytes < 96 * 1024:
+        return 1, warps_k
+    if problem.rows > 1:
+        return 2, warps_k
+    if problem.format != Format.DENSE and tiles_each == 3:
+        return 3, min(4, warps_k)
+    if problem.format != Format.DENSE and tiles_each == 2 and problem.steps > 32:
+        return 2, warps_k
+    return 1, warps_k

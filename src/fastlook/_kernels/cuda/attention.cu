@@ -1,10 +1,10 @@
 // Attention of a few new rows over their sequences' pages.
 //
 // A block serves one KV head and up to 8 queries ("columns"): that head's query heads, for as many
-// consecutive rows of one sequence as fit. Pages are dealt out to blocks along grid.x and then to warps.
+// consecutive rows of one sequence as fit. Pages are dealt out to blocks ("splits") and then to warps.
 // The last block to finish merges the parts, which saves a kernel. Keys are the tensor cores' 16-row operand.
 //
-// Constants: HEADS, KV_HEADS, HEAD_DIM, WARPS.
+// Constants: HEADS, KV_HEADS, HEAD_DIM, WARPS, MAX_SPLITS.
 #include <common.cuh>
 
 constexpr int THREADS = 32 * WARPS, SLICES = HEAD_DIM / 16, OCTETS = HEAD_DIM / 8;
@@ -72,7 +72,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
   const int first_page = max(length - window, 0) / PAGE_SIZE;
   const int splits = min(max_splits, ceil_div(end_page - first_page, WARPS));
   if (length == 0 || (length - 1 - cached) % BLOCK_ROWS || split >= splits) {
-    if (blockIdx.x == 0 || gridDim.x <= 132) wait_for_earlier_kernels();  // one block keeps the chain whole
+    // One block keeps the chain whole. A lone row's idle blocks stay too, so that the next kernel spreads evenly.
+    if (blockIdx.x == 0 || all_rows == 1) wait_for_earlier_kernels();
     return;
   }
   const int columns = HEAD_BLOCKS > 1 ? min(8, (kv_head + 1) * GROUP_HEADS - first_head) : rows * BLOCK_HEADS;

@@ -1,6 +1,6 @@
 // A few rows times a matrix, at the speed that the matrix can be read, with the work before and after fused.
 //
-// One block a multiprocessor takes tiles of 16 output features in turn. Each warp streams its share of a tile
+// A block takes tiles of 16 output features in turn. Each warp streams its share of a tile
 // through a ring in shared memory, which it fills while the kernel that makes `x` is still running.
 // Weights are the tensor cores' 16-row operand, so several rows of `x` cost little more than one.
 //

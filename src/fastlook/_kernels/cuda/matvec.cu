@@ -1,4 +1,4 @@
-// One row times a 16-bit matrix. Takes the arguments of linear.cu.
+// One row times a narrow 16-bit matrix. Takes the arguments of linear.cu.
 //
 // There is so little arithmetic that a block needs only PAIRS pairs of features, all of whose weights it
 // loads into registers before it waits. Thousands of such blocks keep memory busy from one kernel to the next.

@@ -1,0 +1,60 @@
+"""Measures every figure of docs/benchmarks.md on this machine's GPU, and draws the chart."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from fastlook._bench.chart import draw_chart
+
+DOCS = Path(__file__).parent.parent / "docs"
+REFERENCE = "--preset llava-next-7b"
+# The first run finds the kernel cache empty, and the second finds it full.
+RUNS = {
+    "bf16-cold": f"{REFERENCE} --runs 1",
+    "bf16": f"{REFERENCE} --sampled --schema --http --requests 256 --peer transformers",
+    "int4": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema --http",
+    "int8": f"{REFERENCE} --quantize int8 --context 4096",
+    "fp8": f"{REFERENCE} --quantize fp8 --context 4096",
+    "fp16-capped": f"{REFERENCE} --dtype float16 --context 4096 --max-memory 15.5GiB --runs 3",
+    "qwen3-vl-8b": "--preset qwen3-vl-8b --runs 3 --max-tokens 128 --peer transformers-eager",
+    "qwen2.5-vl-7b": "--preset qwen2.5-vl-7b --runs 3 --max-tokens 128 --peer transformers-eager",
+    "qwen3-vl-2b": "--preset qwen3-vl-2b --runs 3 --max-tokens 128 --peer transformers-eager",
+    "smolvlm-256m": "--preset smolvlm-256m",
+    "bf16-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights",
+    "int4-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights --quantize int4",
+    "higgs-audio-3b": "--preset higgs-audio-3b --runs 3 --peer transformers-eager",
+}
+CHARTED = ("int4", "int8", "fp8", "bf16")
+
+
+def measure(names: list[str]) -> list[str]:
+    """Returns the names of the runs that failed."""
+    failed = []
+    (DOCS / "figures").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        environment = os.environ | {"FASTLOOK_CACHE": f"{scratch}/cache"}
+        for name in names:
+            flags = [flag.replace("SCRATCH", scratch) for flag in RUNS[name].split()]
+            command = [sys.executable, "-m", "fastlook", "bench", "--json", *flags]
+            print(f"== {name}", file=sys.stderr, flush=True)
+            run = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+            if run.stdout:
+                (DOCS / "figures" / f"{name}.json").write_bytes(run.stdout)
+            if run.returncode:
+                failed.append(name)
+    return failed
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="RUN", help=f"default: all of {', '.join(RUNS)}")
+    parser.add_argument("--chart-only", action="store_true", help="draw from the stored results")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - RUNS.keys():
+        parser.error(f"no such run: {', '.join(sorted(unknown))}")
+    if not arguments.chart_only and (failed := measure(arguments.names or list(RUNS))):
+        sys.exit(f"These runs failed: {', '.join(failed)}")
+    draw_chart([DOCS / "figures" / f"{name}.json" for name in CHARTED], DOCS / "images" / "chart.svg")
