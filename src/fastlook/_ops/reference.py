@@ -1,6 +1,7 @@
 """Every operation in plain PyTorch: the path for any device, and the oracle for the kernels."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,6 +37,10 @@ class Ops:
 
     def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
         """Readies every kernel, by a `rehearse` of steps of each size that matters. PyTorch needs none."""
+
+    def run(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """Marks what `compile=True` makes one graph of. Only the first dimension of its tensors may vary."""
+        return function(*arguments)
 
     # Building blocks
 
@@ -83,6 +88,9 @@ class Ops:
         """A token of -1 - i stands for sampled[i], which the host has not seen yet."""
         resolved = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
         return F.embedding(resolved.clamp(min=0), table)
+
+    def merge_features(self, hidden: Tensor, rows: Tensor, features: Tensor) -> None:
+        hidden.index_copy_(0, rows, features)
 
     def project_qkv(
         self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
@@ -159,6 +167,10 @@ class Ops:
         """Two-way attention within each tile; [tiles, patches, heads, head_dim] each."""
         heads_first = (x.transpose(1, 2) for x in (queries, keys, values))
         return F.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+
+    def place_windows(self, sizes: list[int], longest: int) -> Any:
+        """Puts an image's window sizes in the form that `attend_windows` wants."""
+        return sizes
 
     def attend_windows(self, queries: Tensor, keys: Tensor, values: Tensor, sizes: list[int]) -> Tensor:
         """Two-way attention within consecutive windows of `sizes` rows; [rows, heads, head_dim] each."""

@@ -73,7 +73,7 @@ class Runner:
         packed = self.ops.upload(step_inputs.pack(chunks, padded))
         hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding)
         if placed:
-            hidden.index_copy_(0, placed.rows, placed.features[0])
+            self.ops.merge_features(hidden, placed.rows, placed.features[0])
 
         last_rows = [run.first_row + run.rows - 1 for run, c in zip(runs, chunks, strict=True) if c.samples]
         wanted = None if len(last_rows) == rows else self.ops.upload(np.array(last_rows, np.int64))

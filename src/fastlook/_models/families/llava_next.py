@@ -87,7 +87,7 @@ class LlavaNextVision(llava.LlavaVision):
     def arrange(self, ops: Ops, features: Tensor, newline: Tensor, plan: GridPlan) -> Tensor:
         """The tiles' features, in the order that the decoder reads."""
         order = ops.upload(reading_order(self.tower.across, plan.grid, plan.kept))
-        return torch.cat((newline[None], features)).index_select(0, order)
+        return ops.run(_unpad, features, newline[None], order)
 
     def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
         encode_tiles = self.load_tile_encoder(weights, ops)
@@ -104,6 +104,10 @@ class LlavaNextVision(llava.LlavaVision):
 
     def working_bytes(self, max_tokens: int, itemsize: int) -> int:
         return self.tile_working_bytes(1 + max(columns * rows for columns, rows in self._grids), itemsize)
+
+
+def _unpad(features: Tensor, newline: Tensor, order: Tensor) -> Tensor:
+    return torch.cat((newline, features)).index_select(0, order)
 
 
 @lru_cache(maxsize=256)

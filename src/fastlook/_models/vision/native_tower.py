@@ -2,19 +2,26 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastlook._checkpoint.weights import Weights
 from fastlook._models.rotary import plain_frequencies
 from fastlook._models.vision.layers import Projector, aligned, load_linear, load_norm
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings, cut_tiles
-from fastlook._models.vision.transformer import GROUP_ROWS, TransformerConfig, attend_tiles, load_blocks
+from fastlook._models.vision.transformer import (
+    GROUP_ROWS,
+    Block,
+    TransformerConfig,
+    attend_tiles,
+    load_blocks,
+)
 from fastlook._ops.reference import Ops
 
 # These towers' residual streams can pass float16's 65,504. Only norms read them, so they are kept scaled.
@@ -132,27 +139,35 @@ class NativeTower:
         table = ops.rotary_table(ops.upload(layout.positions), self._frequencies, self._axes, 1.0)
         order = ops.upload(layout.cells) if config.window else None
         hidden = self._embed(pixels, None if order is None else order[0])
-
-        def rotate(qkv: Tensor) -> Tensor:
-            for start in range(0, len(qkv), GROUP_ROWS):
-                group = slice(start, start + GROUP_ROWS)
-                ops.rotate(qkv[group, : 2 * config.transformer.heads], table[group])
-            return qkv
-
-        def attend_whole(qkv: Tensor) -> Tensor:
-            return attend_tiles(ops, 1, rotate(qkv))
-
-        def attend_windows(qkv: Tensor) -> Tensor:
-            queries, keys, values = rotate(qkv).chunk(3, dim=1)
-            return ops.attend_windows(queries, keys, values, layout.windows).flatten(1)
-
+        windows = (
+            ops.place_windows(layout.windows, (config.window * config.merge) ** 2) if config.window else None
+        )
         tapped = []
         for index, block in enumerate(self._blocks):
-            hidden = block(hidden, attend_windows if index in config.windowed_blocks else attend_whole)
+            within = windows if index in config.windowed_blocks else None
+            hidden = ops.run(self._run_block, hidden, table, within, block)
             if index in self._tap_mergers:
-                tapped.append(self._tap_mergers[index](hidden))
-        features = torch.stack([self._merger(hidden), *tapped]) if tapped else self._merger(hidden)[None]
+                tapped.append(ops.run(self._tap_mergers[index], hidden))
+        merged = ops.run(self._merger, hidden)
+        features = torch.stack([merged, *tapped]) if tapped else merged[None]
         return features if order is None else features.index_select(1, order[1])
+
+    def _run_block(self, hidden: Tensor, table: Tensor, windows: Any, block: Block) -> Tensor:
+        ops, turned = self._ops, 2 * self._config.transformer.heads
+
+        def attend(qkv: Tensor) -> Tensor:
+            if is_dynamo_compiling():  # one graph must serve every length
+                ops.rotate(qkv[:, :turned], table)
+            else:
+                for start in range(0, len(qkv), GROUP_ROWS):
+                    group = slice(start, start + GROUP_ROWS)
+                    ops.rotate(qkv[group, :turned], table[group])
+            if windows is None:
+                return attend_tiles(ops, 1, qkv)
+            queries, keys, values = qkv.chunk(3, dim=1)
+            return ops.attend_windows(queries, keys, values, windows).flatten(1)
+
+        return block(hidden, attend)
 
     def _embed(self, pixels: Tensor, order: Tensor | None) -> Tensor:
         config, ops = self._config, self._ops

@@ -14,6 +14,7 @@ from fastlook._models.vision.layers import aligned, load_norm, read_activation
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings
 from fastlook._models.vision.transformer import (
     GROUP_ROWS,
+    Block,
     BlockNames,
     TransformerConfig,
     attend_tiles,
@@ -104,24 +105,25 @@ class TileTower:
     def __call__(self, tiles: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
         """uint8 [tiles, side, side, 3] to the rows that `project` makes of [tiles, tile_rows, features]."""
         groups = tiles.tensor_split(-(-len(tiles) // self._config.group_tiles))
-        parts = [project(self._encode(group)) for group in groups]
+        parts = [self._ops.run(project, self._encode(group)) for group in groups]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
 
     def _encode(self, tiles: Tensor) -> Tensor:
         config, ops = self._config, self._ops
-        hidden = ops.project_add(
-            self._patches.rows(tiles, blank=int(config.clip)),
-            self._patches.linear,
-            self._table.repeat(len(tiles), 1),
-        )
-        if self._first_norm:
-            hidden = self._first_norm(hidden)
-        attend = partial(attend_tiles, ops, len(tiles))
+        hidden = ops.run(self._embed, self._patches.rows(tiles, blank=int(config.clip)))
         states = {}
         for depth, block in enumerate(self._blocks):
             if depth in config.taps:
                 states[depth] = hidden.clone()
-            hidden = block(hidden, attend)
+            hidden = ops.run(self._run_block, hidden, block)
         if states:
             hidden = torch.cat([states.get(tap, hidden) for tap in config.taps], dim=1)
         return hidden.unflatten(0, (len(tiles), -1))
+
+    def _embed(self, patches: Tensor) -> Tensor:
+        table = self._table.repeat(patches.shape[0] // self._config.tile_rows, 1)
+        hidden = self._ops.project_add(patches, self._patches.linear, table)
+        return self._first_norm(hidden) if self._first_norm else hidden
+
+    def _run_block(self, hidden: Tensor, block: Block) -> Tensor:
+        return block(hidden, partial(attend_tiles, self._ops, hidden.shape[0] // self._config.tile_rows))

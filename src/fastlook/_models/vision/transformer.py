@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from fastlook._checkpoint.weights import Weights
 from fastlook._models.vision.layers import Normalization, aligned, load_linear, load_norm
@@ -78,7 +79,7 @@ class Block:
         qkv = ops.project(self.attention_norm(hidden), self.qkv).view(len(hidden), -1, config.head_dim)
         hidden = ops.project_add(attend(qkv), self.output, hidden)
         del qkv
-        if len(hidden) <= GROUP_ROWS:
+        if is_dynamo_compiling() or len(hidden) <= GROUP_ROWS:  # one graph must serve every length
             return self._mlp(hidden)
         for group in hidden.tensor_split(-(-len(hidden) // GROUP_ROWS)):
             group.copy_(self._mlp(group))
