@@ -10,7 +10,7 @@ from fastlook._ops.reference_sampling import SETTINGS, _scramble
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
-    by_row = np.ascontiguousarray(settings.numpy()[:, : len(SETTINGS)]).view(SETTINGS)[:, 0]
+    by_row = np.frombuffer(settings.numpy().tobytes(), SETTINGS)
     with np.errstate(divide="ignore", over="ignore"):
         tokens = [_draw(row, chosen) for row, chosen in zip(logits.numpy(), by_row, strict=True)]
     return torch.from_numpy(np.array(tokens, np.int32))
