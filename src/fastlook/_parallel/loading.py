@@ -47,7 +47,9 @@ class ParallelModel(Model):
         super().__init__(checkpoint, family, runner, limits)
         self._group, self._children = group, children
         self._stop_worker.detach()
-        self._stop_worker = weakref.finalize(self, partial(_close, self._worker, group, children))
+        self._stop_worker = weakref.finalize(
+            self, partial(_close, os.getpid(), self._worker, group, children)
+        )
 
     def stats(self) -> Stats:
         stats = super().stats()
@@ -159,7 +161,9 @@ def _plain(value: Any) -> Any:
     return value.__index__() if hasattr(value, "__index__") else str(value)
 
 
-def _close(worker: Worker, group: Group, children: Children | None) -> None:
+def _close(owner: int, worker: Worker, group: Group, children: Children | None) -> None:
+    if os.getpid() != owner:  # the end of a forked process must not dismiss its parent's ranks
+        return
     worker.close()
     if group.is_whole:
         with suppress(RuntimeError):  # a rank has died unnoticed
