@@ -10,6 +10,7 @@ from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.model import Model
 from fastlook._engine.options import DEFAULT_MODEL
 from fastlook._engine.settings import whole_number
+from fastlook._errors import InputError
 from fastlook._limits import Limits
 from fastlook._models.registry import FAMILIES
 
@@ -28,9 +29,14 @@ def load(
     projector: str | PathLike[str] | None = None,
     limits: Limits | None = None,
     tensor_parallel: int = 1,
+    compile: bool = False,
 ) -> Model:
     """Loads a Hugging Face checkpoint by hub name or folder. docs/api.md describes each option."""
     ranks = whole_number("tensor_parallel", tensor_parallel, 1)
+    if not isinstance(compile, bool):
+        raise InputError(f"compile must be True or False, not {compile!r}.", "compile")
+    if compile and ranks > 1:
+        raise InputError("compile=True runs in one process. Leave it or tensor_parallel out.", "compile")
     places: dict[str, Any] = {
         "model": model,
         "adapter": adapter,
@@ -49,4 +55,9 @@ def load(
 
         return load_parallel(ranks, places, options, device, limits)
     checkpoint = open_checkpoint(**places, model_types=FAMILIES)
+    if compile:
+        from fastlook._compiled.ops import CompiledOps
+        from fastlook._compiled.runner import CompiledRunner
+
+        options |= {"ops": CompiledOps, "runner_type": CompiledRunner}
     return load_checkpoint(checkpoint, device=device, limits=limits, **options)

@@ -72,6 +72,7 @@ LOAD_FLAGS = {
 # What only `fastlook.load` does, and not the commands that load a model in their own way.
 RUNNING_FLAGS = {
     "tensor_parallel": Flag(int, "N", "Split the decoder over N GPUs, or N processes on a CPU."),
+    "compile": Flag(bool, None, "Run on torch.compile instead of fastlook's kernels. Loads slowly."),
 }
 
 LIMIT_FLAGS = {

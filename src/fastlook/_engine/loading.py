@@ -48,6 +48,7 @@ def load_checkpoint(
     *,
     limits: Limits | None = None,
     ready: Mapping[str, Linear] | None = None,
+    runner_type: type[Runner] = Runner,
     **options: Any,
 ) -> Model:
     """`options` are those of `plan_loading`, and `ready` is `load_decoder`'s."""
@@ -57,7 +58,7 @@ def load_checkpoint(
     with explaining_memory(setup.ops.device):
         decoder, encoder = load_parts(checkpoint, setup, ready)
         with torch.inference_mode():
-            runner = Runner(decoder, family.vision, encoder, setup.plan)
+            runner = runner_type(decoder, family.vision, encoder, setup.plan)
         return Model(checkpoint, family, runner, limits)
 
 

@@ -1,0 +1,1 @@
+"""The reference operations through `torch.compile(fullgraph=True)`, a layer at a time."""

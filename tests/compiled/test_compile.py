@@ -1,0 +1,93 @@
+"""Dynamo traces for real, with fullgraph. The graphs run uncompiled, since Inductor would take minutes."""
+
+import pytest
+import torch
+
+import fastlook
+from fastlook._compiled import ops
+from fastlook._engine.tracing import trace_logits
+from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
+from tests.support.oracle import random_image
+
+EXACT = {"device": "cpu", "dtype": "float32", "context": 2048}
+FORCED = [5, 17, 101, 42]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    traced = []
+
+    def backend(graph, inputs):
+        traced.append(graph)
+        return graph
+
+    monkeypatch.setattr(ops, "BACKEND", backend)
+    return traced
+
+
+def requests():
+    """Twenty sizes and lengths. The longest takes two steps, and the last has no image."""
+    sizes = [(16 + 23 * index, 16 + 131 * index % 300) for index in range(18)] + [(900, 20), (700, 700)]
+    greedy = {"max_tokens": 4, "ignore_eos": True}
+    return [
+        {"prompt": "the cat" + "s" * (3 * index**2), "images": random_image(*size), **greedy}
+        for index, size in enumerate(sizes)
+    ] + [{"prompt": "a", "raw": True, **greedy}]
+
+
+def results(model):
+    alone = [model.generate(**request).token_ids for request in requests()]
+    model.clear_caches()
+    together = [answer.token_ids for answer in model.generate_many(requests())]
+    return alone, together, trace_logits(model, "Why?", random_image(150, 90), forced=FORCED)
+
+
+def assert_compiles_once(folder, graphs, **options):
+    with fastlook.load(folder, **EXACT, **options) as plain:
+        *expected, expected_logits = results(plain)
+    with fastlook.load(folder, compile=True, **EXACT, **options) as model:
+        warmed_up, pages = len(graphs), model._runner.cache.pages
+        *tokens, logits = results(model)
+        assert model._runner.cache.pages > pages
+        regions = {getattr(code, "co_name", None) or code.__name__ for code, _ in model._runner.ops._regions}
+    assert len(graphs) == warmed_up > 0
+    assert tokens == expected
+    torch.testing.assert_close(logits, expected_logits, atol=1e-3, rtol=0)
+    return regions
+
+
+def test_llava_next_never_recompiles(graphs):
+    regions = assert_compiles_once(tiny_checkpoint("llava_next"), graphs)
+    assert regions == {"_embed", "_run_block", "project", "_unpad", "_merge", "_prefill", "_decode", "logits"}
+
+
+def test_windows_of_patches_and_of_tokens_never_recompile(graphs, tmp_path):
+    sliding = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+    folder = save_checkpoint("qwen2_5_vl", tmp_path, {"text_config": sliding})
+    assert "_run_block" in assert_compiles_once(folder, graphs)
+
+
+def test_deep_features_and_quantized_weights_never_recompile(graphs):
+    assert "Merger" in assert_compiles_once(tiny_checkpoint("qwen3_vl"), graphs, quantize="int8")
+
+
+def test_a_missing_compiler_is_named(monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.cpp.cxx", ("no-such-compiler",))
+    with pytest.raises(fastlook.LoadError, match=r"needs a C\+\+ compiler"):
+        fastlook.load(tiny_checkpoint("llava_next"), compile=True, **EXACT)
+
+
+@pytest.mark.parametrize("options", [{"compile": "full"}, {"compile": True, "tensor_parallel": 2}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(fastlook.InputError, match="compile"):
+        fastlook.load(tiny_checkpoint("llava_next"), **options)
+
+
+@pytest.mark.gpu
+def test_inductor_on_a_gpu():
+    folder, options = tiny_checkpoint("llava_next"), EXACT | {"device": "cuda"}
+    with fastlook.load(folder, **EXACT) as plain:
+        expected = results(plain)[-1]
+    with fastlook.load(folder, compile=True, **options) as model:
+        logits = results(model)[-1]
+    torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
