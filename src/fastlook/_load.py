@@ -1,7 +1,7 @@
 """From a name to a Model."""
 
 from os import PathLike
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -13,6 +13,8 @@ from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError
 from fastlook._limits import Limits
 from fastlook._models.registry import FAMILIES
+
+_SPEECH = "higgs_audio_v2"
 
 
 def load(
@@ -54,7 +56,14 @@ def load(
         from fastlook._parallel.loading import load_parallel
 
         return load_parallel(ranks, places, options, device, limits)
-    checkpoint = open_checkpoint(**places, model_types=FAMILIES)
+    checkpoint = open_checkpoint(**places, model_types=(*FAMILIES, _SPEECH))
+    if checkpoint.config.model_type == _SPEECH:
+        if compile:
+            raise InputError("compile=True does not apply to a speech model. Leave it out.", "compile")
+        from fastlook._speech.loading import load_speech
+
+        # It stands in for a Model, whose ways of writing text it refuses.
+        return cast(Model, load_speech(checkpoint, device=device, limits=limits, **options))
     if compile:
         from fastlook._compiled.ops import CompiledOps
         from fastlook._compiled.runner import CompiledRunner
