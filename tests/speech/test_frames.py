@@ -73,6 +73,7 @@ def test_logits_match_when_the_prompt_is_read_in_chunks_and_a_text_norm_on_audio
     assert (tiny.our_logits(generator, parts, frames, GREEDY) - expected).abs().max() > 0.1
 
 
+@pytest.mark.gpu
 def test_the_cuda_kernels_give_the_logits_and_the_draws(fast_ops):
     ops = fast_ops(torch.float16)
     generator = tiny.tiny_generator(device=ops.device, dtype=ops.dtype, ops=lambda *_: ops)
@@ -86,7 +87,7 @@ def test_the_cuda_kernels_give_the_logits_and_the_draws(fast_ops):
     chooser.reset(draws, earlier)
     with generator.running():
         generator.begin(parts, draws)
-        for _ in range(40 if ops.device.type == "cuda" else 3):
+        for _ in range(40):
             chooser.choose(generator.advance().cpu())
             assert generator.chooser.frame.tolist() == chooser.frame.tolist()
 

@@ -9,18 +9,20 @@ from typer import Option
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.run import run_benchmark
 from fastlook._bench.settings import PEERS, Settings
+from fastlook._bench.speech_presets import SPEECH_PRESETS
 from fastlook._bench.table import as_line, as_table
-from fastlook._cli.flags import with_load_flags
+from fastlook._cli.flags import with_checkpoint_flags
 from fastlook._cli.terminal import print_error, print_json, print_note, print_piece
 
 
-@with_load_flags
+@with_checkpoint_flags
 def bench(
     *,
     preset: Annotated[
         str | None,
         Option(
-            metavar="NAME", help=f"Random weights at true shapes, with no download: {', '.join(PRESETS)}."
+            metavar="NAME",
+            help=f"Random weights at true shapes, with no download: {', '.join(PRESETS | SPEECH_PRESETS)}.",
         ),
     ] = None,
     runs: Annotated[int, Option(metavar="N", help="Timed runs behind each median.")] = Settings.runs,
