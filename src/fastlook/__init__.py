@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fastlook._engine.streams import AsyncStream, Stream
     from fastlook._load import load
     from fastlook._media.reading import read_image
+    from fastlook._runtime.graphs import GraphRunner
 
 __all__ = [
     "Answer",
@@ -30,6 +31,7 @@ __all__ = [
     "FastlookError",
     "FastlookWarning",
     "GenerationError",
+    "GraphRunner",
     "InputError",
     "LimitError",
     "Limits",
@@ -49,6 +51,7 @@ __all__ = [
 _HOMES = {
     "Answer": "_engine.answer",
     "AsyncStream": "_engine.streams",
+    "GraphRunner": "_runtime.graphs",
     "Model": "_engine.model",
     "Piece": "_engine.answer",
     "Stats": "_engine.answer",

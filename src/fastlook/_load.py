@@ -30,6 +30,8 @@ def load(
     vision_tower: str | PathLike[str] | None = None,
     projector: str | PathLike[str] | None = None,
     limits: Limits | None = None,
+    draft: str | PathLike[str] | None = None,
+    speculate: int | None = None,
     tensor_parallel: int = 1,
     compile: bool = False,
 ) -> Model:
@@ -37,8 +39,12 @@ def load(
     ranks = whole_number("tensor_parallel", tensor_parallel, 1)
     if not isinstance(compile, bool):
         raise InputError(f"compile must be True or False, not {compile!r}.", "compile")
-    if compile and ranks > 1:
-        raise InputError("compile=True runs in one process. Leave it or tensor_parallel out.", "compile")
+    if speculate is not None and draft is None:
+        raise InputError('speculate needs a draft=, such as "ngram".', "speculate")
+    asked = {"draft": draft is not None, "tensor_parallel": ranks > 1, "compile": compile}
+    modes = [name for name, is_asked in asked.items() if is_asked]
+    if len(modes) > 1:
+        raise InputError(f"{' and '.join(modes)} do not work together. Keep one of them.", modes[-1])
     places: dict[str, Any] = {
         "model": model,
         "adapter": adapter,
@@ -58,12 +64,16 @@ def load(
         return load_parallel(ranks, places, options, device, limits)
     checkpoint = open_checkpoint(**places, model_types=(*FAMILIES, _SPEECH))
     if checkpoint.config.model_type == _SPEECH:
-        if compile:
-            raise InputError("compile=True does not apply to a speech model. Leave it out.", "compile")
+        if modes:
+            raise InputError(f"{modes[0]} does not apply to a speech model. Leave it out.", modes[0])
         from fastlook._speech.loading import load_speech
 
         # It stands in for a Model, whose ways of writing text it refuses.
         return cast(Model, load_speech(checkpoint, device=device, limits=limits, **options))
+    if draft is not None:
+        from fastlook._speculation.loading import load_with_draft
+
+        return load_with_draft(checkpoint, draft, speculate, device=device, limits=limits, **options)
     if compile:
         from fastlook._compiled.ops import CompiledOps
         from fastlook._compiled.runner import CompiledRunner

@@ -114,7 +114,7 @@ def test_sizes():
         10**9: 10**9,
     }
     assert {text: parse_size(text) for text in sizes} == sizes
-    for bad in ("", "lots", "15 GiBs", "-1GiB", -1, True, float("nan"), "50%"):
+    for bad in ("", "lots", "15 GiBs", "-1GiB", -1, 0, True, float("nan"), "50%"):
         with pytest.raises(InputError, match="max_memory"):
             parse_size(bad)
 

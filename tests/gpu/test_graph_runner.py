@@ -2,8 +2,7 @@ import pytest
 import torch
 import transformers
 
-from fastlook._errors import InputError
-from fastlook._runtime.graphs import GraphRunner
+from fastlook import GraphRunner, InputError
 from tests.support.checkpoints import tiny_checkpoint
 
 gpu = pytest.mark.gpu

@@ -176,12 +176,15 @@ def test_images_are_shrunk_only_when_they_overflow_and_leave_room_for_an_answer(
         ([user("a")], {"raw": True}, "prompt", "raw=True"),
         ("a", {"raw": True, "images": WIDE}, "images", "Write <image> once"),
         ("<image>", {"raw": True}, "images", "for 0 image(s)"),
+        ([user({"type": ["text"]})], {}, "prompt", "has the type list"),
+        ([user({"type": "image", "url": "a.png", "detail": {}})], {}, "prompt", "has the detail dict"),
+        ([{"role": 10**5000, "content": "a"}], {}, "prompt", "has the role int"),
         ("a", {"tools": "f"}, "tools", "list"),
         ("a", {"tools": [{"name": "\ud800"}]}, "tools", "JSON"),
         ("a", {"tools": [{"name": "f"}]}, "tools", "no place for tools"),
         ("a", {"tools": [{"name": "f"}], "raw": True}, "tools", "raw=True"),
     ],
-    ids=lambda value: ascii(value)[:30],
+    ids=lambda value: ascii(value)[:30] if isinstance(value, str) else type(value).__name__,
 )
 def test_bad_input_is_refused_by_name(prompt, options, param, words):
     with pytest.raises(InputError, match=re.escape(words)) as refusal:

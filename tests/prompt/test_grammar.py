@@ -94,6 +94,12 @@ def test_every_end_token_is_allowed_once_the_answer_may_end(make):
     assert grammar.complete and set(allowed(grammar)) == ends
 
 
+@both_kinds
+def test_a_format_may_force_the_text_of_a_control_token(make):
+    text = f"a {make().eos_token} b"
+    assert random_answer(make, 0, choices=[text]) == text
+
+
 def test_a_schema_is_compiled_once_and_its_answers_are_independent(monkeypatch):
     schema = {"enum": ["cached"]}
     first = grammars().compile(json_schema=schema)

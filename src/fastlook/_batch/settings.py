@@ -11,7 +11,17 @@ from fastlook._engine.options import DEFAULT_MODEL
 
 CHECKPOINT_OPTIONS = ("model", "adapter", "vision_tower", "projector")
 
-_ABOUT_THE_MACHINE = ("device", "context", "max_memory", "limits")  # may change when a job is resumed
+# These may change when a job is resumed.
+_ABOUT_THE_MACHINE = (
+    "device",
+    "context",
+    "max_memory",
+    "limits",
+    "draft",
+    "speculate",
+    "tensor_parallel",
+    "compile",
+)
 _LONGEST_VALUE = 1000
 _CHECKPOINT_ENDINGS = (".safetensors", ".bin", ".pth", ".pt", "config.json", ".jinja")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096

@@ -71,6 +71,10 @@ LOAD_FLAGS = {
 
 # What only `fastlook.load` does, and not the commands that load a model in their own way.
 RUNNING_FLAGS = {
+    "draft": Flag(
+        str, "NAME", "Guess tokens ahead with ngram, int4 or a smaller model. Answers stay the same."
+    ),
+    "speculate": Flag(int, "N", "Tokens that --draft guesses at a time. Default: 4."),
     "tensor_parallel": Flag(int, "N", "Split the decoder over N GPUs, or N processes on a CPU."),
     "compile": Flag(bool, None, "Run on torch.compile instead of fastlook's kernels. Loads slowly."),
 }

@@ -22,10 +22,8 @@ class Loop:
 
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self._pool = PagePool(runner.cache.pages, partial(_grow_cache, runner))
-        self._scheduler = Scheduler[Job](
-            self._pool, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows
-        )
+        self._scheduler = scheduler_for(runner)
+        self._pool = self._scheduler.pool
         self._requests: dict[Job, Request] = {}
         self._in_flight: Samples | None = None
         self._totals = Counter[str]()
@@ -33,6 +31,9 @@ class Loop:
     @property
     def idle(self) -> bool:
         return not self._requests and not self._in_flight
+
+    def warm_up(self) -> None:
+        self.runner.warm_up()
 
     def add(self, request: Request) -> None:
         self._requests[request.job] = request
@@ -60,8 +61,8 @@ class Loop:
 
         Sampling comes last: by then each job's earlier tokens are known, as penalties and grammars need.
         """
-        chunks = self._scheduler.schedule()
-        if not chunks and not self._in_flight and not self._scheduler.running:
+        chunks = self._schedule()
+        if not chunks and not self._in_flight and not self._scheduler.running and self._requests:
             self._end(self._scheduler.waiting[0], out_of_memory(self.runner.ops.device))
         try:
             logits, jobs = self.runner.forward(chunks) if chunks else (None, [])
@@ -89,12 +90,16 @@ class Loop:
             preemptions=self._scheduler.preemptions,
         )
 
+    def _schedule(self) -> list[Chunk[Job]]:
+        return self._scheduler.schedule()
+
     def _deliver(self) -> None:
         samples, self._in_flight = self._in_flight, None
         if samples is None:
             return
+        settled = None  # a job whose remaining rows follow a wrong guess
         for row, (job, token) in enumerate(zip(samples.jobs, samples.tokens(), strict=True)):
-            if job.finished:
+            if job.finished or job is settled:
                 continue
             if job.failure:
                 self._end(job, explain(job.failure, self.runner.ops.device))
@@ -103,7 +108,8 @@ class Loop:
                 self._end(job, not_finite(self.runner.ops.dtype))
                 self.clear_caches()  # they may hold the same NaNs
                 continue
-            self._scheduler.append(job, token)
+            if not self._scheduler.append(job, token):
+                settled = job
             self._totals["generated"] += 1
             if job.generated == 1:
                 self._totals.update(prompt=job.prompt_length, cached=job.reused or 0)
@@ -134,6 +140,11 @@ class Loop:
         self.clear_caches()
         if len(chunks) == 1 and not chunks[0].sequence.finished:
             self._end(chunks[0].sequence, explain(error, self.runner.ops.device))
+
+
+def scheduler_for(runner: Runner) -> Scheduler[Job]:
+    pool = PagePool(runner.cache.pages, partial(_grow_cache, runner))
+    return Scheduler(pool, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows)
 
 
 def _grow_cache(runner: Runner, wanted: int) -> int:

@@ -12,6 +12,7 @@ import torch
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._engine.answer import Answer, Stats
 from fastlook._engine.failures import out_of_memory
+from fastlook._engine.loop import Loop
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
 from fastlook._engine.request import Event, Outcome, Request
@@ -36,7 +37,14 @@ Images = ImageSource | Sequence[ImageSource] | None
 class Model:
     """A loaded model, made by `fastlook.load`. Any number of threads and tasks may use it at once."""
 
-    def __init__(self, checkpoint: Checkpoint, family: Family, runner: Runner, limits: Limits) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        family: Family,
+        runner: Runner,
+        limits: Limits,
+        make_loop: Callable[[Runner], Loop] = Loop,
+    ) -> None:
         self.name: str = checkpoint.name
         self.context: int = runner.plan.context
         self.device: torch.device = runner.ops.device
@@ -51,7 +59,7 @@ class Model:
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
-        self._worker = Worker(runner)
+        self._worker = Worker(runner, make_loop)
         self._stop_worker = weakref.finalize(self, self._worker.close)
 
     @property

@@ -92,4 +92,5 @@ class Request:
                 total_ms=1e3 * (now - self._started),
             ),
             logprobs=None if job.sampling.logprobs is None else self._logprobs,
+            acceptance_rate=job.accepted / job.drafted if job.drafted else None,
         )

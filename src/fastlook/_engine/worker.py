@@ -22,8 +22,8 @@ _FORKED = "A model does not survive a fork. Load it in the process that uses it.
 
 
 class Worker:
-    def __init__(self, runner: Runner) -> None:
-        self.loop: Loop | None = Loop(runner)
+    def __init__(self, runner: Runner, make_loop: Callable[[Runner], Loop] = Loop) -> None:
+        self.loop: Loop | None = make_loop(runner)
         self._last_stats = self.loop.stats(healthy=False)
         # SimpleQueue.put is safe inside finalizers, from where dropped streams cancel.
         self._inbox: SimpleQueue[Request | Callable[[Loop], None] | None] = SimpleQueue()
@@ -55,7 +55,7 @@ class Worker:
             self._inbox.put(lambda loop: loop.cancel(request))
 
     def clear_caches(self) -> None:
-        self._inbox.put(Loop.clear_caches)
+        self._inbox.put(lambda loop: loop.clear_caches())
 
     def stats(self) -> Stats:
         loop = self.loop
@@ -76,7 +76,7 @@ class Worker:
                 torch.inference_mode(),
                 torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
             ):
-                self.loop.runner.warm_up()
+                self.loop.warm_up()
                 ready.set_result(None)
                 self._serve(self.loop)
         except BaseException as error:

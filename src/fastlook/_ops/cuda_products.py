@@ -61,8 +61,10 @@ class Products:
     def many_rows(self, x: Tensor, linear: Linear[Matrix], norm: Norm | None = None) -> Tensor:
         matrix = linear.weight
         if self._runs_in_fp8(matrix):
-            how = (Source.NORMALIZED, norm.weight, norm.eps) if norm else (Source.AS_IS, None, 0.0)
-            codes, scales = rowwise.transform_rows(self._launcher, x, *how, to_fp8=True)
+            source, weight, eps = (
+                (Source.NORMALIZED, norm.weight, norm.eps) if norm else (Source.AS_IS, None, 0.0)
+            )
+            codes, scales = rowwise.transform_rows(self._launcher, x, source, weight, eps, to_fp8=True)
             assert scales is not None
             assert matrix.scales is not None
             return torch._scaled_mm(

@@ -165,8 +165,8 @@ class Ops:
 
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Two-way attention within each tile; [tiles, patches, heads, head_dim] each."""
-        heads_first = (x.transpose(1, 2) for x in (queries, keys, values))
-        return F.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+        q, k, v = (x.transpose(1, 2) for x in (queries, keys, values))
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
     def place_windows(self, sizes: list[int], longest: int) -> Any:
         """Puts an image's window sizes in the form that `attend_windows` wants."""

@@ -1,6 +1,5 @@
 """A request's text and images to a Prompt."""
 
-import hashlib
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,12 @@ import numpy as np
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.cache import PictureReader
-from fastlook._media.picture import ImagePlan, Picture
+from fastlook._media.picture import Picture
 from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.fitting import fit_images, tightest
 from fastlook._prompt.messages import ImagePart, checked_text, image_parts, plain_json, read_messages
-from fastlook._prompt.prompt import PlacedImage, Prompt
+from fastlook._prompt.prompt import PlacedImage, Prompt, place_image
 from fastlook._prompt.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -107,12 +106,7 @@ class PromptBuilder:
 
         expanded, placed = ids[: slots[0]], []
         for slot, end, picture, plan in zip(slots, [*slots[1:], len(ids)], pictures, plans, strict=True):
-            tokens = vision.expand(plan)
-            is_feature = np.fromiter(tokens, np.int64, len(tokens)) == vision.image_token_id
-            placed.append(
-                PlacedImage(picture, plan, len(expanded) + np.flatnonzero(is_feature), _key(picture, plan))
-            )
-            expanded += tokens
+            placed.append(place_image(vision, picture, plan, expanded))
             expanded += ids[slot + 1 : end]
         return expanded, placed
 
@@ -171,7 +165,3 @@ def _as_list(images: object) -> list[Any]:
     if any(source is None for source in sources):
         raise InputError("images holds None. Give a path, URL, bytes or PIL image for each.", "images")
     return sources
-
-
-def _key(picture: Picture, plan: ImagePlan) -> bytes:
-    return hashlib.sha256(picture.digest + repr((picture.size, plan)).encode()).digest()

@@ -45,6 +45,17 @@ class Grammar:
             self._matcher.consume_token(token_id)
             self._check()
 
+    def allowed_prefix(self, token_ids: list[int]) -> int:
+        """How many of these tokens could come next, one after another."""
+        return self._matcher.validate_tokens(token_ids)
+
+    def after(self, token_ids: list[int]) -> "Grammar":
+        """Where the answer would stand if it went on with these tokens."""
+        later = Grammar(self._matcher.deep_copy()) if token_ids else self
+        for token_id in token_ids:
+            later.accept(token_id)
+        return later
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise GenerationError(f"The answer could not be held to its format: {_reason(self._matcher)}")
@@ -126,10 +137,25 @@ class Grammars:
         with self._lock:
             if self._tokenizer is None:
                 description = json.loads(self._backend.to_str()) | {"padding": None, "truncation": None}
+                _disguise_control_tokens(description)
                 self._tokenizer = LLTokenizer(
                     json.dumps(description), n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None
                 )
             return self._tokenizer
+
+
+def _disguise_control_tokens(description: dict[str, Any]) -> None:
+    """llguidance tokenizes the text that a format forces, and then refuses a control token in it."""
+    model, names = description["model"], set()
+    for token in description["added_tokens"]:
+        name = token["content"]
+        if model["type"] == "BPE" and (token["special"] or (name[0], name[-1]) == ("<", ">")):
+            token["content"] = f"<\0{name}>"
+            if name in model["vocab"]:
+                model["vocab"][token["content"]] = model["vocab"].pop(name)
+                names.add(name)
+    if names:
+        model["merges"] = [pair for pair in model["merges"] if names.isdisjoint((*pair, "".join(pair)))]
 
 
 def _schema_source(schema: Any) -> str:

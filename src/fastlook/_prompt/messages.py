@@ -99,7 +99,9 @@ def _read_message(value: object, where: str) -> Message:
     message = _fields(value, where)
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
-        raise _refusal(f"{where} has the role {role!r}. Use system, developer, user, assistant or tool.")
+        raise _refusal(
+            f"{where} has the role {_shown(role)}. Use system, developer, user, assistant or tool."
+        )
     calls = message.get("tool_calls", [message["function_call"]] if "function_call" in message else [])
     if not isinstance(calls, list | tuple):
         raise _refusal(f"{where}.tool_calls must be a list, not {_kind(calls)}.")
@@ -124,28 +126,30 @@ def _read_part(value: object, where: str) -> str | ImagePart:
         return checked_text(value, where)
     part = _fields(value, where)
     kind = part.get("type", next((key for key in ("text", "image", "image_url") if key in part), None))
-    if kind in _TEXT_TYPES:
+    if isinstance(kind, str) and kind in _TEXT_TYPES:
         return checked_text(part.get("text", part.get("refusal")), f"{where}.text")
-    if kind not in _IMAGE_TYPES:
-        raise _refusal(f"{where} has the type {kind!r}. Only text, image and image_url parts can be read.")
+    if not isinstance(kind, str) or kind not in _IMAGE_TYPES:
+        raise _refusal(
+            f"{where} has the type {_shown(kind)}. Only text, image and image_url parts can be read."
+        )
     key = next((key for key in _SOURCE_KEYS if key in part), None)
     source, detail = part.get(key or ""), part.get("detail")
     if isinstance(source, Mapping):
-        detail = source.get("detail") or detail
+        detail = detail if source.get("detail") is None else source["detail"]
         source = source.get("url")
     if source is None and (key or kind != "image"):
         raise _refusal(f"{where} has no url.")
     if key == "base64" and isinstance(source, str) and not source.startswith("data:"):
         source = f"data:image/*;base64,{source}"
-    if detail not in (None, "auto", "low", "high", "original"):
-        raise _refusal(f"{where} has the detail {detail!r}. Use auto, low or high.")
+    if not isinstance(detail, str | None) or detail not in (None, "", "auto", "low", "high", "original"):
+        raise _refusal(f"{where} has the detail {_shown(detail)}. Use auto, low or high.")
     return ImagePart(source, LOW_DETAIL_TOKENS if detail == "low" else None)
 
 
 def _read_call(value: object, where: str) -> ToolCall:
     call = _fields(value, where)
     function = _fields(call.get("function", call), f"{where}.function")
-    arguments = function.get("arguments") or {}
+    arguments = plain_json(function.get("arguments"), f"{where}.arguments", "prompt") or {}
     if isinstance(arguments, str):  # OpenAI's style; templates expect the object itself
         try:
             arguments = json.loads(arguments)
@@ -183,6 +187,10 @@ def _place_images(messages: list[Message], images: list[Any]) -> list[Message]:
         at = next((i for i, part in enumerate(parts) if isinstance(part, str)), len(parts))
         messages[last] = replace(messages[last], parts=(*parts[:at], *extra, *parts[at:]))
     return messages
+
+
+def _shown(value: object) -> str:
+    return repr(value[:40]) if isinstance(value, str) else _kind(value)
 
 
 def _kind(value: object) -> str:

@@ -1,11 +1,13 @@
 """A request's input as the model reads it."""
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fastlook._media.picture import ImagePlan, Picture
+from fastlook._models.family import Vision
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,3 +23,13 @@ class Prompt:
     token_ids: list[int]  # placeholders already expanded
     images: tuple[PlacedImage, ...]
     positions: NDArray[np.int32]  # rotary positions [3, len(token_ids)]
+
+
+def place_image(vision: Vision, picture: Picture, plan: ImagePlan, token_ids: list[int]) -> PlacedImage:
+    """Appends an image's tokens to `token_ids`."""
+    tokens = vision.expand(plan)
+    is_feature = np.fromiter(tokens, np.int64, len(tokens)) == vision.image_token_id
+    key = hashlib.sha256(picture.digest + repr((picture.size, plan)).encode()).digest()
+    placed = PlacedImage(picture, plan, len(token_ids) + np.flatnonzero(is_feature), key)
+    token_ids += tokens
+    return placed

@@ -42,7 +42,7 @@ class _Call:
             if isinstance(leaf, Tensor) and leaf.is_cuda:
                 return leaf.shape, leaf.dtype, leaf.device
             if isinstance(leaf, _PLAIN):
-                return type(leaf), leaf
+                return type(leaf).__name__, leaf
             what = "tensor that is not on the GPU" if isinstance(leaf, Tensor) else type(leaf).__name__
             raise InputError(
                 f"A graph cannot take a {what} as a changing argument. Pass CUDA tensors and plain values, "
@@ -116,7 +116,7 @@ class GraphRunner(Generic[P, R]):
         with torch.no_grad():
             if not torch.cuda.is_available():
                 return self._function(*args, **kwargs)
-            call = _Call({**dict(enumerate(args)), **kwargs}, self._static)
+            call = _Call(dict(chain(enumerate(args), kwargs.items())), self._static)
             if self._graphs is None and (device := self._gpu_among(call.tensors, call.static)):
                 self._graphs = GraphPool(device, self._max_graphs)
             if self._graphs is not None and (captured := self._graphs.find(call.key())):

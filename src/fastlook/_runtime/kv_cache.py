@@ -1,5 +1,7 @@
 """The paged keys and values, and the table of each running sequence's pages."""
 
+import time
+
 import numpy as np
 import torch
 
@@ -9,12 +11,15 @@ from fastlook._ops.types import PAGE_SIZE
 from fastlook._runtime.memory import MemoryPlan, release_unused
 from fastlook._scheduling.scheduler import Sequence
 
+_RETRY_S = 30  # after a failure to grow; each attempt drops the graphs
+
 
 class KVCache:
     def __init__(self, config: DecoderConfig, plan: MemoryPlan, ops: Ops) -> None:
         self._ops = ops
         self._page_shape = (2, config.kv_heads, PAGE_SIZE, config.head_dim)
         self._max_pages = plan.max_pages
+        self._retry_at = 0.0
         self.pages = plan.first_pages
         self.layers = [self._allocate(self.pages) for _ in range(config.layers)]
         table_shape = (plan.max_running, -(-plan.context // PAGE_SIZE))
@@ -23,7 +28,7 @@ class KVCache:
 
     @property
     def can_grow(self) -> bool:
-        return self.pages < self._max_pages
+        return self.pages < self._max_pages and time.monotonic() >= self._retry_at
 
     def grow(self, wanted: int) -> None:
         """At least doubles, within the plan. Layers move one at a time, so only one is ever held twice."""
@@ -32,7 +37,7 @@ class KVCache:
             self._resize(pages)
             self.pages = pages
         except torch.OutOfMemoryError:  # another program has taken what the plan counted on
-            self._max_pages = self.pages
+            self._retry_at = time.monotonic() + _RETRY_S
         self._resize(self.pages)
 
     def record_pages(self, sequence: Sequence) -> None:

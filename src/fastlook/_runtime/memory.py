@@ -31,6 +31,7 @@ class MemoryPlan:
     feature_bytes: int
     working_bytes: int  # one step's temporaries and the feature cache
     embedding_on_host: bool
+    first_bytes: int  # all that the model holds until its cache grows
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,8 @@ def _max_running(chunk_rows: int) -> int:
 
 
 def parse_size(size: int | str) -> int:
-    match = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", str(size).lower())
-    if not match or match[2] not in _UNITS:
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?)\s*([a-z]*)\s*", str(size).lower())
+    if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
         raise InputError(f'max_memory must be bytes or a size such as "15GiB", not {size!r}.', "max_memory")
     return int(float(match[1]) * _UNITS[match[2]])
 
@@ -140,14 +141,16 @@ def plan_memory(
     # Growing holds one layer twice, and allocators round up.
     max_pages = spare if fill else max(_pages(context), int(spare * 0.97 * layers / (layers + 1)))
     max_pages = min(max_pages, _max_running(chunk_rows) * _pages(context))
+    first_pages = max_pages if fill else _pages(min(context, _FIRST_CACHE_TOKENS))
     return MemoryPlan(
         context=context,
         chunk_rows=chunk_rows,
         max_running=_max_running(chunk_rows),
-        first_pages=max_pages if fill else _pages(min(context, _FIRST_CACHE_TOKENS)),
+        first_pages=first_pages,
         max_pages=max_pages,
         feature_bytes=needs.features(chunk_rows, context),
         working_bytes=working,
+        first_bytes=needs.weights + working + first_pages * needs.page,
         embedding_on_host=needs.embedding_on_host and not family.decoder.tied_head,
     )
 
@@ -161,7 +164,8 @@ def _explain(needs: _Needs, chunk_rows: int, context: int, allowed: int, overhea
         options.append(f"context={fitting}")
     for scheme in (Scheme("int8"), Scheme("int4")):
         if (size := replace(needs, scheme=scheme).total(chunk_rows, context) + overhead) <= allowed:
-            options.append(f'quantize="{scheme.kind}" ({gib(size)})')
+            source = " of the unquantized checkpoint" if needs.scheme else ""
+            options.append(f'quantize="{scheme.kind}"{source} ({gib(size)})')
     total = needs.total(chunk_rows, context) + overhead
     remedy = f"What would fit: {', or '.join(options)}." if options else "Use a smaller model or more memory."
     return (

@@ -1,6 +1,7 @@
 """Penalties and biases, kept as a short list of edits to one row of logits."""
 
 from collections.abc import Iterable
+from copy import copy
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +22,8 @@ class Penalties:
         self._answered: set[int] = set()
         self._column = {token: column for column, token in enumerate({*repeated})}
         self._edits = np.empty((3, len(self._column) + 64), np.float32)  # token, divisor, addend
-        self._edits[:2, : len(self._column)] = [list(self._column), [sampling.repetition_penalty] * len(self)]
+        self._edits[0, : len(self)] = list(self._column)
+        self._edits[1] = sampling.repetition_penalty
         self._edits[2] = 0
         for token, bias in sampling.logit_bias.items():
             self._edit_of(token)[2] = bias
@@ -48,6 +50,20 @@ class Penalties:
         if token not in self._answered:
             self._answered.add(token)
             edit[2] -= self._sampling.presence_penalty
+
+    def after(self, tokens: list[int]) -> "Penalties":
+        """What they would be if the answer went on with `tokens`."""
+        if not tokens:
+            return self
+        later = copy(self)
+        later._answered, later._column, later._edits = (
+            copy(self._answered),
+            copy(self._column),
+            copy(self._edits),
+        )
+        for token in tokens:
+            later.record(token)
+        return later
 
     def _edit_of(self, token: int) -> np.ndarray:
         if token not in self._column:

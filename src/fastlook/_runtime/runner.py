@@ -75,7 +75,11 @@ class Runner:
         if placed:
             self.ops.merge_features(hidden, placed.rows, placed.features[0])
 
-        last_rows = [run.first_row + run.rows - 1 for run, c in zip(runs, chunks, strict=True) if c.samples]
+        jobs, last_rows = [], []
+        for run, (job, _, _, samples) in zip(runs, chunks, strict=True):
+            for back in range(len(job.draft) + samples, 0, -1):
+                jobs.append(job)
+                last_rows.append(run.first_row + run.rows - back)
         wanted = None if len(last_rows) == rows else self.ops.upload(np.array(last_rows, np.int64))
         width = self._table_width(runs, rounded=graphs is not None)
         if graphs is not None:
@@ -85,7 +89,6 @@ class Runner:
             step = step_inputs.unpack(packed, self.cache.page_table[:, :width], long_runs)
             deep = DeepFeatures(placed.rows, placed.features[1:]) if placed and is_deep else None
             hidden = self.decoder.forward(hidden, step, self.cache.layers, deep, wanted)
-        jobs = [chunk.sequence for chunk in chunks if chunk.samples]
         return (self.decoder.logits(hidden) if jobs else None), jobs
 
     def sample(self, logits: Tensor, jobs: list[Job]) -> sampler.Samples:

@@ -1,6 +1,7 @@
 """From a step's logits to its tokens, without waiting for the device."""
 
 from dataclasses import dataclass
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -51,24 +52,29 @@ def _noise_key(seed: int, place: int) -> tuple[int, int]:
     return divmod(z ^ (z >> 31), 2**32)
 
 
-def _settings(jobs: list[Job]) -> np.ndarray:
+def _settings(jobs: list[Job], guesses: list[list[int]]) -> np.ndarray:
     rows = [
-        (s.temperature, s.top_p, s.min_p, s.top_k, *_noise_key(s.seed, job.generated))
-        for job in jobs
+        (s.temperature, s.top_p, s.min_p, s.top_k, *_noise_key(s.seed, job.generated + len(guessed)))
+        for job, guessed in zip(jobs, guesses, strict=True)
         for s in (job.sampling,)
     ]
     return np.array(rows, SETTINGS).view(np.int32).reshape(len(jobs), -1)
 
 
-def _apply_grammars(logits: Tensor, jobs: list[Job], ops: Ops) -> None:
+def _apply_grammars(logits: Tensor, jobs: list[Job], guesses: list[list[int]], ops: Ops) -> None:
     allowed = np.full((len(jobs), -(-logits.shape[1] // 32)), -1, np.int32)
-    for job, row in zip(jobs, allowed, strict=True):
+    for job, guessed, row in zip(jobs, guesses, allowed, strict=True):
         if job.grammar and not job.finished:
             try:
-                job.grammar.fill_mask(row)
+                job.grammar.after(guessed).fill_mask(row)
             except GenerationError as error:  # raising would make every other job start again
                 job.failure = error.with_traceback(None)
     ops.mask_logits(logits, ops.upload(allowed))
+
+
+def _guesses(jobs: list[Job]) -> list[list[int]]:
+    """The draft tokens that each row takes for granted. A job with a draft has consecutive rows."""
+    return [job.draft[:taken] for job, rows in groupby(jobs) for taken, _ in enumerate(rows)]
 
 
 def sample(logits: Tensor, jobs: list[Job], ops: Ops) -> Samples:
@@ -78,11 +84,15 @@ def sample(logits: Tensor, jobs: list[Job], ops: Ops) -> Samples:
     traces = {row: job.trace for row, job in enumerate(jobs) if job.trace and not job.finished}
     for row, trace in traces.items():
         trace.logits.append(logits[row].to("cpu", copy=True))
-    if penalties := {row: job.penalties for row, job in enumerate(jobs) if job.penalties}:
+    guesses = _guesses(jobs)
+    edits = {
+        row: job.penalties.after(guesses[row]) for row, job in enumerate(jobs) if job.penalties is not None
+    }
+    if penalties := {row: each for row, each in edits.items() if each}:
         apply_penalties(logits, penalties, ops)
     if any(job.grammar for job in jobs):
-        _apply_grammars(logits, jobs, ops)
-    tokens = ops.sample(logits, ops.upload(_settings(jobs)))
+        _apply_grammars(logits, jobs, guesses, ops)
+    tokens = ops.sample(logits, ops.upload(_settings(jobs, guesses)))
     for row, trace in traces.items():
         tokens[row] = trace.forced[jobs[row].generated]
     for row, job in enumerate(jobs):

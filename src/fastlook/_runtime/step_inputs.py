@@ -33,6 +33,7 @@ def _pack_run(out: np.ndarray, job: Job, cached: int) -> None:
     end = cached + out.shape[1]
     places = np.arange(cached, end)
     known = [token if token > 0 else 0 for token in job.tokens[cached:end]]  # features replace image rows
+    known += job.draft
     out[TOKENS, : len(known)] = known
     out[TOKENS, len(known) :] = -1 - job.sampled_row
     from_prompt = job.prompt.positions[:, cached:end]

@@ -1,6 +1,7 @@
 """Chooses what each step computes: continuous batching, chunked prefill and preemption."""
 
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,6 +16,9 @@ class Sequence:
     limit: int  # it ends at this many tokens, the last of which never enters the cache
     pending: int = 0  # tokens that launched steps will sample and the host has not seen
     computed: int = 0  # tokens whose keys are written, or will be by launched steps
+    draft: list[int] = field(default_factory=list)  # guesses after `tokens` that the step in flight checks
+    drafted: int = 0
+    accepted: int = 0
     pages: list[int] = field(default_factory=list)
     table: int = -1  # its row of the page table while it runs
     published: int = 0  # leading pages already offered to the prefix index
@@ -33,7 +37,7 @@ class Chunk(NamedTuple, Generic[S]):
     sequence: S
     cached: int
     rows: int
-    samples: bool  # whether its last row yields a token
+    samples: bool  # whether its last row yields a token; with a draft, every row does
 
 
 class Scheduler(Generic[S]):
@@ -53,10 +57,25 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
 
-    def append(self, sequence: S, token: int) -> None:
-        """Records a token that has reached the host."""
+    def append(self, sequence: S, token: int) -> bool:
+        """Records a token that reached the host. True if it was guessed, so the next row's token stands."""
         sequence.tokens.append(token)
+        if sequence.draft and sequence.draft[0] == token:
+            del sequence.draft[0]
+            sequence.accepted += 1
+            return True
         sequence.pending -= 1
+        sequence.computed -= len(sequence.draft)
+        sequence.draft.clear()
+        return False
+
+    def rewrite(self, sequence: S, tokens: list[int], keep: int) -> None:
+        """Replaces the tokens of a sequence with no step in flight. The first `keep` have not changed."""
+        same = min(sequence.computed, len(tokens) - 1)
+        same = next((at for at in range(keep, same) if sequence.tokens[at] != tokens[at]), same)
+        sequence.tokens, sequence.computed = tokens, same
+        if same < sequence.published * self._page_size:  # others may share that page, so it cannot be written
+            self._preempt(sequence)
 
     def remove(self, sequence: S) -> None:
         if sequence.table >= 0:
@@ -68,7 +87,8 @@ class Scheduler(Generic[S]):
         if not self._suspects:
             self._running_cap = None
 
-    def schedule(self) -> list[Chunk[S]]:
+    def schedule(self, drafts: Mapping[S, list[int]] | None = None) -> list[Chunk[S]]:
+        """A step with `drafts` must have no other in flight, before or after it."""
         chunks: list[Chunk[S]] = []
         budget, preemptions = self._chunk_rows, self.preemptions
         # Not sooner: a page must not be shared within the step that writes it.
@@ -78,6 +98,8 @@ class Scheduler(Generic[S]):
         while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
             sequence = self.running[index]
             index += 1
+            if drafts and len(sequence.tokens) == sequence.computed + 1:
+                sequence.draft = drafts.get(sequence, [])[: budget - 1]
             if sequence.length < sequence.limit and self._make_room(sequence):
                 chunks.append(self._advance(sequence, budget))
                 budget -= chunks[-1].rows
@@ -97,7 +119,7 @@ class Scheduler(Generic[S]):
         self._running_cap = len(self._suspects) // 2 or None
 
     def _pages_short(self, sequence: S) -> int:
-        return -(-sequence.length // self._page_size) - len(sequence.pages)
+        return -(-(sequence.length + len(sequence.draft)) // self._page_size) - len(sequence.pages)
 
     def _admit(self) -> bool:
         if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
@@ -135,7 +157,7 @@ class Scheduler(Generic[S]):
 
     def _make_room(self, sequence: S) -> bool:
         """Gives a sequence the pages that it lacks, preempting the youngest, which may be itself."""
-        short = self._pages_short(sequence)
+        short = max(self._pages_short(sequence), 0)  # a rejected draft leaves pages over
         while short and not self.pool.can_supply(short):
             youngest = self.running[-1]
             self._preempt(youngest)
@@ -145,7 +167,8 @@ class Scheduler(Generic[S]):
         return True
 
     def _advance(self, sequence: S, budget: int) -> Chunk[S]:
-        behind = sequence.length - sequence.computed
+        behind = sequence.length + len(sequence.draft) - sequence.computed
+        sequence.drafted += len(sequence.draft)
         chunk = Chunk(sequence, sequence.computed, min(behind, budget), behind <= budget)
         sequence.computed += chunk.rows
         sequence.pending += chunk.samples
@@ -164,6 +187,6 @@ class Scheduler(Generic[S]):
 
     def _drop_pages(self, sequence: S) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages = []
+        sequence.pages, sequence.draft = [], []
         sequence.computed = sequence.published = 0
         sequence.prefix = ROOT

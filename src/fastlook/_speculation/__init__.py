@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at the next tokens, checked in the ordinary step."""
