@@ -11,6 +11,7 @@ from fastlook._bench.chart import draw_chart
 
 DOCS = Path(__file__).parent.parent / "docs"
 REFERENCE = "--preset llava-next-7b"
+QWENS = ("qwen3-vl-8b", "qwen2.5-vl-7b", "qwen3-vl-2b")
 # The first run finds the kernel cache empty, and the second finds it full.
 RUNS = {
     "bf16-cold": f"{REFERENCE} --runs 1",
@@ -19,9 +20,9 @@ RUNS = {
     "int8": f"{REFERENCE} --quantize int8 --context 4096",
     "fp8": f"{REFERENCE} --quantize fp8 --context 4096",
     "fp16-capped": f"{REFERENCE} --dtype float16 --context 4096 --max-memory 15.5GiB --runs 3",
-    "qwen3-vl-8b": "--preset qwen3-vl-8b --runs 3 --max-tokens 128 --peer transformers-eager",
-    "qwen2.5-vl-7b": "--preset qwen2.5-vl-7b --runs 3 --max-tokens 128 --peer transformers-eager",
-    "qwen3-vl-2b": "--preset qwen3-vl-2b --runs 3 --max-tokens 128 --peer transformers-eager",
+    **{name: f"--preset {name}" for name in QWENS},
+    # transformers decodes these slowly, and only its first token is compared.
+    **{f"{name}-peer": f"--preset {name} --max-tokens 8 --peer transformers-eager" for name in QWENS},
     "smolvlm-256m": "--preset smolvlm-256m",
     "bf16-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights",
     "int4-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights --quantize int4",

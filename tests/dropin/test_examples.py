@@ -26,3 +26,9 @@ def test_the_example_prints_the_answer(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [script, str(folder)])
     runpy.run_path(str(EXAMPLES / script), run_name="__main__")
     assert expected and capsys.readouterr().out == expected + "\n"
+
+
+def test_the_graph_example_compares_both_ways(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["graph_runner.py", "--layers", "1", "--width", "256", "--tokens", "4"])
+    runpy.run_path(str(EXAMPLES / "graph_runner.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 0.05

@@ -193,6 +193,11 @@ def test_text_models_and_speech_models_refuse_each_others_work(speaker, folder, 
     refused = run("speak", "Hello.", "-o", tmp_path / "out.wav", "--model", tiny_checkpoint("llama"))
     assert refused.status == 1 and "cannot speak" in refused.err
     assert "writes no text" in run("ask", "Hello.", "--model", folder, "--device", "cpu").err
+    with (
+        fastlook.load(tiny_checkpoint("llama"), device="cpu", dtype="float32") as text_model,
+        pytest.raises(InputError, match="cannot speak"),
+    ):
+        text_model.speak("Hello.")
     with pytest.raises(InputError, match="writes no text"):
         speaker.generate("Hello.")
 

@@ -103,6 +103,10 @@ class Model:
         """The lazy `generate_many`: yields an answer or an error for each request, in order."""
         return self._outcomes(requests)
 
+    def speak(self, text: str, voice: Any = None, **options: Any) -> tuple[Any, int]:
+        """Samples and their rate, from a speech model. docs/speech.md has the options."""
+        raise InputError(f"{self.name} cannot speak. Speech needs a Higgs Audio v2 model.", "model")
+
     def stats(self) -> Stats:
         return self._worker.stats()
 

@@ -94,6 +94,6 @@ def _check_vocabulary(draft: Checkpoint, target: Checkpoint) -> None:
     if ours != theirs:
         differing = len(dict(ours.items() ^ theirs.items()))
         raise LoadError(
-            f"{draft.name} cannot draft for {target.name}: their vocabularies differ in {differing:,} tokens. "
+            f"{draft.name} cannot draft for {target.name}: vocabularies differ in {differing:,} tokens. "
             'Choose a model with the same tokenizer, or draft="ngram" or "int4".'
         )
