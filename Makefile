@@ -1,4 +1,5 @@
 PYTHON ?= python3
+JOBS ?= 2
 BIN := .venv/bin
 
 .PHONY: demo test lint
@@ -7,7 +8,7 @@ demo: .venv/.runtime
 	$(BIN)/fastlook ask "What is in this photo?" examples/photo.jpg --max-tokens 80
 
 test: lint
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -74,10 +74,12 @@ def load_model(checkpoint, **options):
 def load_encoder(checkpoint, dtype=torch.float32, device=CPU, ops=Ops):
     """A function from a PIL image to its features."""
     vision = family_of(checkpoint).vision
-    encoder = vision.load(Weights(checkpoint.weights, device, dtype), ops(device, dtype))
+    operations = ops(device, dtype)
+    encoder = vision.load(Weights(checkpoint.weights, device, dtype), operations)
 
     def encode(image, max_tokens=None, images=1):
-        return encoder(pixels_of(image), vision.plan(*image.size, max_tokens, images))
+        pixels = operations.place_pixels(pixels_of(image).numpy())
+        return encoder(pixels, vision.plan(*image.size, max_tokens, images))
 
     return encode
 

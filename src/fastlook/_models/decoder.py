@@ -152,7 +152,7 @@ def load_decoder(
         )
 
     embedding = body.tensor("embed_tokens.weight", config.vocab_size, hidden)
-    if embedding_on_host:
+    if embedding_on_host and not config.tied_head:
         embedding = embedding.cpu().pin_memory()
     head = embedding if config.tied_head else top.matrix("lm_head.weight", config.vocab_size, hidden)
     layers = [layer(body.under(f"layers.{index}"), window) for index, window in enumerate(config.windows)]

@@ -30,7 +30,7 @@ class MemoryPlan:
     max_pages: int
     feature_bytes: int
     working_bytes: int  # one step's temporaries and the feature cache
-    embedding_on_host: bool
+    embedding_on_host: bool  # unless the head shares it
     first_bytes: int  # all that the model holds until its cache grows
 
 
@@ -151,7 +151,7 @@ def plan_memory(
         feature_bytes=needs.features(chunk_rows, context),
         working_bytes=working,
         first_bytes=needs.weights + working + first_pages * needs.page,
-        embedding_on_host=needs.embedding_on_host and not family.decoder.tied_head,
+        embedding_on_host=needs.embedding_on_host,
     )
 
 
