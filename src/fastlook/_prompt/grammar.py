@@ -24,11 +24,16 @@ _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key
 _JSON_DEFAULTS: Any = {"coerce_one_of": True}
 
 
+class DeadEndError(GenerationError, InputError):
+    """A format that fails only in mid-answer. It is still bad input, so a server's client must not retry."""
+
+
 class Grammar:
     """One answer's progress through a grammar."""
 
-    def __init__(self, matcher: "LLMatcher") -> None:
+    def __init__(self, matcher: "LLMatcher", param: str) -> None:
         self._matcher = matcher
+        self._param = param
 
     @property
     def complete(self) -> bool:
@@ -51,14 +56,18 @@ class Grammar:
 
     def after(self, token_ids: list[int]) -> "Grammar":
         """Where the answer would stand if it went on with these tokens."""
-        later = Grammar(self._matcher.deep_copy()) if token_ids else self
+        later = Grammar(self._matcher.deep_copy(), self._param) if token_ids else self
         for token_id in token_ids:
             later.accept(token_id)
         return later
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise GenerationError(f"The answer could not be held to its format: {_reason(self._matcher)}")
+            raise DeadEndError(
+                f"The answer could not be held to its format ({_reason(self._matcher)}). "
+                f"Simplify {self._param}, or mend the part of it that no text can match.",
+                self._param,
+            )
 
 
 class Grammars:
@@ -91,13 +100,13 @@ class Grammars:
         with self._lock:
             if key in self._matchers:
                 self._matchers.move_to_end(key)
-                return Grammar(self._matchers[key].deep_copy())
+                return Grammar(self._matchers[key].deep_copy(), param)
         matcher = self._new_matcher(param, source)
         with self._lock:
             self._matchers[key] = matcher
             if len(self._matchers) > _CACHED_GRAMMARS:
                 self._matchers.popitem(last=False)
-            return Grammar(matcher.deep_copy())
+            return Grammar(matcher.deep_copy(), param)
 
     def _check_size(self, source: str, param: str) -> None:
         try:
