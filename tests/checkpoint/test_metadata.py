@@ -143,6 +143,8 @@ def test_a_path_that_is_no_folder_says_so(tmp_path):
         open_checkpoint(str(tmp_path / "absent"))
     with pytest.raises(LoadError, match="is a file"):
         open_checkpoint(tiny_checkpoint("llama") / "config.json")
+    with pytest.raises(LoadError, match=r"pass its name: 'owner/model-1\.5'"):
+        open_checkpoint("https://hub.example/owner/model-1.5/tree/main")
     with pytest.raises(LoadError, match="not None"):
         open_checkpoint(None)
 

@@ -28,6 +28,19 @@ def test_a_bad_image_is_reported_before_the_model_is_looked_for(tmp_path):
     assert r"[bold]\x1b[2J\n.jpg' does not exist" in result.err
 
 
+def test_arguments_in_the_wrong_places_are_pointed_out(checkpoint, tmp_path):
+    photo, hint = tmp_path / "photo.png", "The question comes first, in quotes"
+    picture(0).save(photo)
+    flags = ("--model", checkpoint, "--max-tokens", 1)
+    for mistaken in [(photo, "What is this?"), ("What", "is", "this?", photo)]:
+        result = run("ask", *mistaken, *flags)
+        assert (result.status, result.err.count("\n")) == (1, 1) and hint in result.err
+    alone = run("ask", photo, *flags)
+    assert alone.status == 0 and "does not see that file" in alone.err
+    for in_order in [("Hi", tmp_path / "absent.png"), ("Why? " * 100, photo)]:
+        assert hint not in run("ask", *in_order, *flags).err
+
+
 def test_a_bad_setting_is_one_line(checkpoint):
     result = run("ask", "Hi", "--model", checkpoint, "--temperature", "-1")
     assert (result.status, result.out) == (1, "")

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ _METADATA_FILES = (
     "tokenizer_config.json",
 )
 _LISTING_SECONDS = 30
+_HUB_PAGE = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+)")
 
 
 @dataclass(frozen=True)
@@ -119,6 +121,8 @@ def locate(model: Location, *, needs_tokenizer: bool = True, needs_weights: bool
         return Files(name, Path(path).absolute())
     if os.path.exists(path):  # noqa: PTH110
         raise LoadError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
+    if page := _HUB_PAGE.match(name):
+        raise LoadError(f"A model cannot be a URL. If this is a Hub page, pass its name: {page[1]!r}.")
     if not isinstance(model, str) or not _is_hub_name(name):
         raise LoadError(f"There is no folder {name!r}. Pass a folder, or a Hub name such as 'owner/name'.")
     cached = _cached(name)

@@ -1,5 +1,7 @@
 """`fastlook ask`: one question, one streamed answer."""
 
+import os
+import warnings
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -9,6 +11,9 @@ import fastlook
 from fastlook._cli.flags import with_generate_flags, with_load_flags
 from fastlook._cli.terminal import print_json, print_piece
 from fastlook._engine.options import Options
+from fastlook._errors import FastlookWarning, InputError
+
+_USAGE = 'The question comes first, in quotes: fastlook ask "What is this?" photo.jpg'
 
 
 @with_load_flags
@@ -25,7 +30,15 @@ def ask(
 ) -> None:
     """Ask a question about some images, or none."""
     # Read first: a mistyped path should not cost a download and a load.
-    pictures = [fastlook.read_image(image, limits=loading.get("limits")) for image in images or []]
+    try:
+        pictures = [fastlook.read_image(image, limits=loading.get("limits")) for image in images or []]
+    except InputError as error:
+        if _names_a_file(prompt) or any(map(_is_a_word, images or [])):
+            raise InputError(f"{error} {_USAGE}", error.param) from None
+        raise
+    if _names_a_file(prompt):
+        message = f"The model gets {prompt!r} as its question, and does not see that file. {_USAGE}"
+        warnings.warn(message, FastlookWarning, stacklevel=1)
     with fastlook.load(**loading) as model:
         if as_json:
             print_json(asdict(model.generate(prompt, pictures, **options)))
@@ -36,3 +49,12 @@ def ask(
                     print_piece(piece)
             finally:
                 print_piece("\n")
+
+
+def _names_a_file(argument: str) -> bool:
+    return os.path.isfile(argument)  # noqa: PTH113 (never raises, however long the question)
+
+
+def _is_a_word(argument: str) -> bool:
+    """As the second word of a question with no quotes is."""
+    return argument.rstrip("?.!,").isalpha() and not os.path.exists(argument)  # noqa: PTH110
