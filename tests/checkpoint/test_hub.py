@@ -7,6 +7,7 @@ import pytest
 import torch
 from huggingface_hub import constants, errors
 from safetensors.torch import save_file
+from tqdm import tqdm
 
 from fastlook import LoadError
 from fastlook._checkpoint.opening import open_checkpoint
@@ -31,13 +32,13 @@ class Hub:
         names = [str(path.relative_to(self.repository)) for path in files]
         return SimpleNamespace(siblings=[SimpleNamespace(rfilename=name) for name in names])
 
-    def snapshot_download(self, name, revision, allow_patterns):
+    def snapshot_download(self, name, revision, allow_patterns, tqdm_class):
         self._call()
         assert revision in (None, COMMIT)
         for folder in (self.snapshot, self.root / "refs"):
             folder.mkdir(parents=True, exist_ok=True)
         (self.root / "refs" / "main").write_text(COMMIT)
-        for path in self.repository.rglob("*"):
+        for path in (tqdm_class or tqdm)(self.repository.rglob("*")):
             if any(fnmatch.fnmatch(path.relative_to(self.repository), p) for p in allow_patterns):
                 shutil.copy(path, self.snapshot)
         return str(self.snapshot)
@@ -73,6 +74,15 @@ def test_only_what_is_needed_is_downloaded_and_only_once(hub):
     hub.calls = 0
     assert gap(logits(NAME), first) == gap(logits(tiny_checkpoint("llava")), first) == 0
     assert hub.calls == 0
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_download_is_a_bar_on_a_terminal_and_a_line_in_a_log(hub, terminal, capsys, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils.are_progress_bars_disabled", lambda: False)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    open_checkpoint(NAME)
+    shown = capsys.readouterr().err
+    assert ("\r" in shown, f"Downloading {NAME}: " in shown) == (terminal, not terminal)
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_come(hub):

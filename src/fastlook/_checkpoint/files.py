@@ -4,6 +4,7 @@ import glob
 import json
 import os
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -184,8 +185,19 @@ def _from_hub(name: str) -> Files:
 
 def _download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled
+    from tqdm import tqdm
 
-    return Path(snapshot_download(name, revision=revision, allow_patterns=[glob.escape(f) for f in files]))
+    class NoBar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    # The Hub draws its count of files even into a log. A notebook is no terminal, but has bars of its own.
+    to_log = sys.stderr is not None and not sys.stderr.isatty() and "ipykernel" not in sys.modules
+    if to_log and not are_progress_bars_disabled():
+        print(f"Downloading {name}: {', '.join(files)}", file=sys.stderr, flush=True)
+    patterns, bar = [glob.escape(file) for file in files], NoBar if to_log else None
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
 
 
 @contextmanager
