@@ -1,5 +1,7 @@
 """What only a real device shows: graphs of the reference operations, and memory."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -48,3 +50,24 @@ def test_closing_gives_the_memory_back():
     held = use() - before
     assert held > 2**29
     assert torch.cuda.memory_allocated() - before < 2**27  # cuBLAS keeps its workspaces
+
+
+def test_a_spoiled_capture_costs_no_request(monkeypatch):
+    options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True}
+    with fastlook.load(tiny_checkpoint("llama"), device="cuda", dtype="float16") as model:
+        expected, ops = model.generate("Go on", **options).token_ids, model._runner.ops
+        model._runner._graphs.clear()
+        model.clear_caches()
+        attend = ops.attend
+
+        def spoiled(*arguments):
+            if torch.cuda.is_current_stream_capturing():
+                monkeypatch.undo()
+                with ThreadPoolExecutor() as other_thread:
+                    other_thread.submit(torch.cuda.synchronize).exception()
+            return attend(*arguments)
+
+        monkeypatch.setattr(ops, "attend", spoiled)
+        with pytest.warns(fastlook.FastlookWarning, match="could not be captured"):
+            assert model.generate("Go on", **options).token_ids == expected
+        assert len(model._runner._graphs) == 1

@@ -12,6 +12,7 @@ import fastlook
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.tracing import trace_logits
 from fastlook._scheduling.scheduler import Scheduler
+from fastlook._speculation import loading, model_drafter
 from fastlook._speculation.drafter import Drafter
 from fastlook._speculation.loading import load_with_draft
 from tests.support.checkpoints import tiny_checkpoint
@@ -108,6 +109,24 @@ def test_drafting_that_never_pays_backs_off():
         answer = model.generate("Go", max_tokens=256, ignore_eos=True, logit_bias={319: -100})
     assert answer.acceptance_rate == 0
     assert 4 <= drafter.asked <= 10
+
+
+def test_a_draft_model_that_is_out_of_context_is_left_alone(monkeypatch):
+    translate, calls = model_drafter.translate, []
+    monkeypatch.setattr(model_drafter, "translate", lambda *given: calls.append(1) or translate(*given))
+    monkeypatch.setattr(loading, "_DRAFT_CONTEXT", 16)
+    with drafted("llama", tiny_checkpoint("llama"), context=None) as model:
+        answer = model.generate("Go on", max_tokens=100, ignore_eos=True)
+    assert answer.acceptance_rate is None
+    assert 0 < len(calls) <= 8
+
+
+def test_the_draft_shares_max_memory():
+    with fastlook.load(tiny_checkpoint("llama"), **EXACT, max_memory="20MiB") as alone:
+        whole = alone._runner.plan.first_bytes
+    with drafted("llama", tiny_checkpoint("llama"), max_memory="20MiB") as model:
+        share = model._worker.loop._drafter._runner.plan.first_bytes
+        assert whole + share > 20 * 2**20 >= model._runner.plan.first_bytes + share
 
 
 def distribution_is_kept(model, first, guessed, chances):

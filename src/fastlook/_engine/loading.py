@@ -1,18 +1,17 @@
 """From a checkpoint to a Model."""
 
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._engine.devices import choose_device, choose_dtype
 from fastlook._engine.model import Model
+from fastlook._engine.progress import loading_progress
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError, LoadError
 from fastlook._limits import Limits
@@ -115,16 +114,14 @@ def load_parts(
     memory.release_unused(ops.device)
     size = packed_bytes(config, ops.dtype.itemsize, scheme or checkpoint.scheme)
     arena = Arena(size if ops.device.type == "cuda" and not setup.in_place else 0, ops.device)
-    with tqdm(
-        total=config.layers, desc="Loading", unit="layer", leave=False, file=sys.stderr, delay=0.5
-    ) as bar:
+    with loading_progress(checkpoint.name, config.layers) as advance:
         decoder = load_decoder(
             config,
             *family.decoder_weights(weights),
             ops,
             quantizer=make_quantizer(scheme) if scheme else None,
             keep=arena.keep,
-            on_layer=bar.update,
+            on_layer=advance,
             embedding_on_host=setup.plan.embedding_on_host,
             ready=ready,
         )

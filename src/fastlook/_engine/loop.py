@@ -132,7 +132,7 @@ class Loop:
 
     def _recover(self, chunks: list[Chunk[Job]], error: Exception) -> None:
         if self.runner.ops.device.type == "cuda":
-            torch.cuda.synchronize()  # raises if the device is beyond use, which ends the engine
+            torch.cuda.current_stream().synchronize()  # raises if the device is lost, which ends the engine
         if not chunks:
             raise error
         self._deliver()

@@ -1,5 +1,6 @@
 """The operations on CUDA, for bfloat16 and float16."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastlook._errors import FastlookWarning
 from fastlook._kernels import resampling, rowwise
 from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import Card, Launcher
@@ -17,9 +19,10 @@ from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.cuda_attention import CudaAttention
 from fastlook._ops.cuda_products import Products
 from fastlook._ops.types import Activation, Attention, Filter, Linear, Norm, Step
-from fastlook._quant.weight import Weight
+from fastlook._quant.weight import Fp8Weight, Weight
 
 _MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, to the same result
+_NO_FP8_CORES = "fp8 tensor cores need sm_89 and bfloat16, so prompts are read no faster than in int8."
 
 
 class CudaOps(CudaAttention):
@@ -40,6 +43,8 @@ class CudaOps(CudaAttention):
     # Building blocks
 
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
+        if isinstance(weight, Fp8Weight) and not self._products.has_fp8_cores:
+            warnings.warn(_NO_FP8_CORES, FastlookWarning, stacklevel=1)
         return Linear(pack(weight), bias)
 
     def project(self, x: Tensor, linear: Linear[Matrix]) -> Tensor:

@@ -23,7 +23,8 @@ class Products:
         self._launcher = launcher
         self._plans: dict[Hashable, Plan] = {}
         self._unpacked = torch.empty(0, dtype=launcher.dtype, device=launcher.device)
-        self._has_fp8_cores = launcher.card.architecture >= 89
+        # On some cards PyTorch 2.11 writes bfloat16 into a float16 result.
+        self.has_fp8_cores = launcher.card.architecture >= 89 and launcher.dtype == torch.bfloat16
 
     def fuses(self, x: Tensor, linear: Linear[Matrix]) -> bool:
         return len(x) <= (_MOST_DENSE_ROWS if linear.weight.format == Format.DENSE else ROW_BUCKETS[-1])
@@ -85,7 +86,7 @@ class Products:
         return residual.addmm_(x, dense.T)
 
     def _runs_in_fp8(self, matrix: Matrix) -> bool:
-        return matrix.format == Format.FP8 and self._has_fp8_cores and matrix.rows % 16 == 0
+        return matrix.format == Format.FP8 and self.has_fp8_cores and matrix.rows % 16 == 0
 
     def _dense_operands(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
         if matrix.format == Format.DENSE:

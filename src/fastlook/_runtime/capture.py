@@ -64,5 +64,5 @@ class GraphPool(Generic[R]):
 
     def clear(self) -> None:
         """Call when a tensor that the graphs use in place is about to move."""
-        torch.cuda.synchronize(self._stream.device)
+        torch.cuda.current_stream(self._stream.device).synchronize()
         self._captured.clear()

@@ -1,11 +1,13 @@
 """Owns the device: weights, caches and graphs. Runs one step at a time, and never waits for one."""
 
+import warnings
 from bisect import bisect_left
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastlook._errors import FastlookWarning
 from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.family import ImageEncoder, Vision
 from fastlook._ops.types import PAGE_SIZE, Run
@@ -106,7 +108,16 @@ class Runner:
             return self.decoder.forward(hidden, step, self.cache.layers)
 
         result = run(hidden, packed)
-        graphs.capture(key, run, (hidden, packed))
+        try:
+            graphs.capture(key, run, (hidden, packed))
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # as when another thread synchronizes the whole device
+            message = (
+                f"A CUDA graph could not be captured ({str(error).splitlines()[0]}). It will be tried again."
+            )
+            warnings.warn(message, FastlookWarning, stacklevel=1)
+            graphs.clear()  # their pool may be left half-open
         return result
 
     def _table_width(self, runs: list[Run], rounded: bool) -> int:
@@ -138,7 +149,9 @@ class Runner:
     def _rehearse(self, row_counts: tuple[int, ...]) -> None:
         """Runs a small image, and each distinct layer on padding rows."""
         if self.features and self._vision:
-            self.features.encode(np.zeros((64, 64, 3), np.uint8), self._vision.plan(64, 64, 1, 1))
+            for tokens in (1, 2):  # so few patches take the kernels for few rows
+                plan = self._vision.plan(64 * tokens, 64, tokens, 1)
+                self.features.encode(np.zeros((64, 64 * tokens, 3), np.uint8), plan)
         decoder = self.decoder.distinct_layers()
         for rows in row_counts:
             packed = self.ops.upload(step_inputs.pack((), rows))

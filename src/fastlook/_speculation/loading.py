@@ -9,14 +9,13 @@ import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.opening import open_checkpoint
-from fastlook._engine.loading import checked_limits, explaining_memory, load_parts, plan_loading
+from fastlook._engine.loading import Setup, checked_limits, explaining_memory, load_parts, plan_loading
 from fastlook._engine.model import Model
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError, LoadError
 from fastlook._limits import Limits
-from fastlook._models.family import Family
 from fastlook._models.registry import FAMILIES, family_of
-from fastlook._runtime.memory import parse_size
+from fastlook._runtime.memory import measure_memory
 from fastlook._runtime.runner import Runner
 from fastlook._speculation.drafter import Drafter, NgramDrafter
 from fastlook._speculation.loop import SpeculativeLoop
@@ -24,7 +23,7 @@ from fastlook._speculation.model_drafter import ModelDrafter
 
 DEFAULT_TOKENS = 4
 _MOST_TOKENS = 15
-_CAPPED_CONTEXT = 4096
+_DRAFT_CONTEXT = 4096
 
 
 def load_with_draft(
@@ -38,27 +37,29 @@ def load_with_draft(
     """`options` are those of `plan_loading`."""
     tokens = DEFAULT_TOKENS if speculate is None else whole_number("speculate", speculate, 1, _MOST_TOKENS)
     limits, family = checked_limits(limits), family_of(checkpoint)
-    setup = plan_loading(checkpoint, family, **options)  # so that its errors come before any weight is read
+    small = (
+        None if isinstance(draft, Drafter) or draft == "ngram" else _plan_draft(checkpoint, draft, options)
+    )
+
+    def measure(device: torch.device, cap: int | None, held: int) -> tuple[int, int]:
+        allowed, overhead = measure_memory(device, cap, held)
+        return allowed, overhead + (small[1].plan.first_bytes if small else 0)
+
+    setup = plan_loading(checkpoint, family, measure=measure, **options)
     with explaining_memory(setup.ops.device):
-        if isinstance(draft, Drafter) or draft == "ngram":
-            runner = _runner(checkpoint, family, options)
-            drafter = draft if isinstance(draft, Drafter) else NgramDrafter()
-        else:
-            small_family, small = _load_draft(checkpoint, draft, options)
-            if options.get("max_memory") is not None:
-                options["max_memory"] = max(parse_size(options["max_memory"]) - small.plan.first_bytes, 1)
-            runner = _runner(checkpoint, family, options)
-            drafter = ModelDrafter(
-                small, small_family, family, small.decoder.weight_bytes / runner.decoder.weight_bytes
-            )
-        return Model(
-            checkpoint, family, runner, limits, partial(SpeculativeLoop, drafter=drafter, tokens=tokens)
-        )
+        runner = _load_runner(checkpoint, setup)
+        drafter = draft if isinstance(draft, Drafter) else NgramDrafter()
+        if small:
+            helper = _load_runner(*small)
+            cost = helper.decoder.weight_bytes / runner.decoder.weight_bytes
+            drafter = ModelDrafter(helper, small[1].family, family, cost)
+        make_loop = partial(SpeculativeLoop, drafter=drafter, tokens=tokens)
+        return Model(checkpoint, family, runner, limits, make_loop)
 
 
-def _load_draft(
+def _plan_draft(
     target: Checkpoint, draft: str | PathLike[str], options: dict[str, Any]
-) -> tuple[Family, Runner]:
+) -> tuple[Checkpoint, Setup]:
     if not isinstance(draft, str | PathLike):
         raise InputError(f'draft must be "ngram", "int4", a hub name or a folder, not {draft!r}.', "draft")
     if draft == "int4" and (target.scheme or options.get("quantize") == "int4"):
@@ -67,23 +68,24 @@ def _load_draft(
         )
     checkpoint = target if draft == "int4" else open_checkpoint(draft, model_types=FAMILIES)
     _check_vocabulary(checkpoint, target)
-    family, capped = family_of(checkpoint), options.get("max_memory") is not None
-    context = options.get("context") or (_CAPPED_CONTEXT if capped else None)
+    family, context = family_of(checkpoint), options.get("context")
+    context = _DRAFT_CONTEXT if context is None else whole_number("context", context, 1)
     own = {
-        "context": context and min(context, family.decoder.max_positions),
+        "context": min(context, family.decoder.max_positions),
         "quantize": "int4" if draft == "int4" else None,
         "group_size": None,
         "max_memory": None,
     }
-    return family, _runner(checkpoint, family, options | own, grows=not capped)
+    setup = plan_loading(checkpoint, family, **options | own)
+    if options.get("max_memory") is not None:  # the model's cache takes all the rest
+        setup = replace(setup, plan=replace(setup.plan, max_pages=setup.plan.first_pages))
+    return checkpoint, setup
 
 
-def _runner(checkpoint: Checkpoint, family: Family, options: dict[str, Any], grows: bool = True) -> Runner:
-    setup = plan_loading(checkpoint, family, **options)
-    plan = setup.plan if grows else replace(setup.plan, max_pages=setup.plan.first_pages)
+def _load_runner(checkpoint: Checkpoint, setup: Setup) -> Runner:
     decoder, encoder = load_parts(checkpoint, setup)
     with torch.inference_mode():
-        return Runner(decoder, family.vision, encoder, plan)
+        return Runner(decoder, setup.family.vision, encoder, setup.plan)
 
 
 def _check_vocabulary(draft: Checkpoint, target: Checkpoint) -> None:

@@ -40,7 +40,7 @@ class ModelDrafter(Drafter):
         for shadow in self._shadows.values():
             shadow.limit = 0  # idle until it is asked again
         size = self._target.decoder.vocab_size
-        return {
+        return {job: [] for job in counts} | {
             job: list(takewhile(lambda token: token < size, self._shadows[job].tokens[length:]))
             for job, length in known.items()
             if job in self._shadows

@@ -1,18 +1,17 @@
 """From a Higgs Audio checkpoint to a SpeechModel."""
 
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.files import Files
 from fastlook._checkpoint.weights import Weights
 from fastlook._engine.devices import choose_device
 from fastlook._engine.loading import checked_limits, explaining_memory, plan_loading
+from fastlook._engine.progress import loading_progress
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError, LoadError
 from fastlook._limits import Limits
@@ -77,8 +76,8 @@ def load_generator(checkpoint: Checkpoint, *, reserved: int = 0, **options: Any)
     setup = plan_loading(checkpoint, Family(as_large, None, ()), measure=measure, **options)
     ops, plan = setup.ops, setup.plan
     size = packed_bytes(as_large, ops.dtype.itemsize, setup.scheme or checkpoint.scheme)
-    bar = tqdm(total=2 * config.layers, desc="Loading", unit="part", leave=False, file=sys.stderr, delay=0.5)
-    with explaining_memory(ops.device), torch.inference_mode(), bar:
+    progress = loading_progress(checkpoint.name, 2 * config.layers)
+    with explaining_memory(ops.device), torch.inference_mode(), progress as advance:
         network = load_network(
             config,
             books,
@@ -86,7 +85,7 @@ def load_generator(checkpoint: Checkpoint, *, reserved: int = 0, **options: Any)
             ops,
             quantizer=make_quantizer(setup.scheme) if setup.scheme else None,
             keep=Arena(size if ops.device.type == "cuda" else 0, ops.device).keep,
-            on_layer=bar.update,
+            on_layer=advance,
         )
         memory.release_unused(ops.device)
         generator = FrameGenerator(network, repeats, plan.context, plan.chunk_rows)

@@ -5,8 +5,9 @@
 
 constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64);
 
-extern "C" __global__ void rotate(Element* x, Offset row_stride, const float4* table, const unsigned* q_norm,
-                                  const unsigned* k_norm, float eps, const int* slots, Element* cache) {
+extern "C" __global__ void __launch_bounds__(512) rotate(
+    Element* x, Offset row_stride, const float4* table, const unsigned* q_norm,
+    const unsigned* k_norm, float eps, const int* slots, Element* cache) {
   signal_next_kernel();
   wait_for_earlier_kernels();
   const int row = blockIdx.x, lane = threadIdx.x % 32, first_head = threadIdx.x / 32 * WARP_HEADS;
