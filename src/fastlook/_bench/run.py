@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from fastlook._bench.settings import RESULT_FORMAT, Settings
 from fastlook._bench.speech_presets import SPEECH_PRESETS
 from fastlook._bench.stopwatch import Stopwatch
+from fastlook._kernels import disk_cache
 
 if TYPE_CHECKING:
     from fastlook._bench.figures import Meter
@@ -68,8 +69,7 @@ class _Run:
             import_module("torch")
         with self._startup.running():
             import_module("fastlook._engine.loading")
-            from fastlook._kernels.compiler import cache_folder
-        cache = "warm" if any(path.is_file() for path in cache_folder().rglob("*")) else "cold"
+        cache = "warm" if disk_cache.is_warm() else "cold"
         self._result |= {
             "fresh_process": fresh,
             "kernel_cache": cache,

@@ -23,7 +23,7 @@ from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.devices import choose_device
 from fastlook._errors import InputError
-from fastlook._kernels.compiler import cache_folder
+from fastlook._kernels import disk_cache
 from fastlook._runtime.bandwidth import read_bandwidth
 from fastlook._speech.chooser import Draws
 from fastlook._speech.generator import FrameGenerator
@@ -45,7 +45,7 @@ def preset_checkpoint(name: str) -> Iterator[Checkpoint]:
 def run_speech_benchmark(settings: Settings, progress: Callable[[dict[str, Any]], None]) -> dict[str, Any]:
     assert settings.preset
     result: dict[str, Any] = {"format": RESULT_FORMAT, "date": f"{datetime.now(UTC):%Y-%m-%d}"}
-    result["kernel_cache"] = "warm" if any(path.is_file() for path in cache_folder().rglob("*")) else "cold"
+    result["kernel_cache"] = "warm" if disk_cache.is_warm() else "cold"
     peers: dict[str, dict[str, float]] = {}
     errors: dict[str, str] = {}
 

@@ -38,7 +38,7 @@ class Weights:
         return Weights(self.source, self.device, self.dtype, f"{self.prefix}{name}." if name else self.prefix)
 
     def find(self, *prefixes: str, holding: str) -> "Weights":
-        """The first prefix that holds a tensor. Checkpoints of different ages nest their parts differently."""
+        """The first prefix that holds a tensor. Older and newer checkpoints nest their parts differently."""
         options = [self.under(prefix) for prefix in prefixes]
         return next((option for option in options if option.has(holding)), options[0])
 

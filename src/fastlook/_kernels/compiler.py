@@ -1,14 +1,11 @@
 """Compiles the CUDA sources with NVRTC, which ships with PyTorch, and keeps the results on disk."""
 
-import hashlib
-import os
-import tempfile
-import warnings
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastlook._errors import FastlookWarning, LoadError
+from fastlook._errors import LoadError
+from fastlook._kernels.disk_cache import kept
 
 SOURCES = Path(__file__).parent / "cuda"
 
@@ -29,11 +26,6 @@ class Program(NamedTuple):
     @property
     def defines(self) -> list[str]:
         return [f"-D{name}={value}" for name, value in self.constants]
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastlook"
-    return Path(os.environ.get("FASTLOOK_CACHE") or default) / "kernels"
 
 
 @cache
@@ -73,25 +65,5 @@ def compile_program(program: Program, architecture: int) -> bytes:
 
 
 def cached_binary(program: Program, architecture: int, toolkit: str) -> bytes:
-    """A file starts with its own digest, so a damaged one is compiled again and never reaches the driver."""
-    key = hashlib.sha256(repr((program, architecture, toolkit)).encode() + b"".join(_sources().values()))
-    path = cache_folder() / f"{Path(program.file).stem}-{key.hexdigest()[:32]}.bin"
-    try:
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    except OSError:
-        pass
-    binary = compile_program(program, architecture)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(binary).digest() + binary)
-        Path(file.name).replace(path)
-    except OSError as error:
-        remedy = "Set FASTLOOK_CACHE to a folder that can be written."
-        message = (
-            f"Kernels cannot be kept in {path.parent} ({error.strerror}), so every start compiles. {remedy}"
-        )
-        warnings.warn(message, FastlookWarning, stacklevel=1)
-    return binary
+    identity = repr((program, architecture, toolkit)).encode() + b"".join(_sources().values())
+    return kept(Path(program.file).stem, identity, lambda: compile_program(program, architecture))

@@ -1,5 +1,6 @@
 """Picks the fastest operations that a device can run."""
 
+import os
 import warnings
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -18,6 +19,9 @@ def choose_ops(
 ) -> Ops:
     """`widths` are the decoder's hidden, intermediate and head sizes."""
     on_cpu = device.type == "cpu"
+    if on_cpu:  # oneDNN and PyTorch each keep a kernel for every shape: about 2 MiB for each prompt length
+        for name in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+            os.environ.setdefault(name, "64")
     if on_cpu and dtype == torch.float32 and not quantized and widths[0] < _TOY_WIDTH:
         return Ops(device, dtype)
     if obstacle := obstacle_to_cpu_kernels() if on_cpu else _obstacle_to_kernels(device, dtype, widths):

@@ -70,7 +70,7 @@ def _plan_draft(
     _check_vocabulary(checkpoint, target)
     family, context = family_of(checkpoint), options.get("context")
     context = _DRAFT_CONTEXT if context is None else whole_number("context", context, 1)
-    own = {
+    own: dict[str, Any] = {
         "context": min(context, family.decoder.max_positions),
         "quantize": "int4" if draft == "int4" else None,
         "group_size": None,

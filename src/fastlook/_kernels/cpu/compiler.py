@@ -2,17 +2,14 @@
 
 import ctypes
 import hashlib
-import tempfile
-import warnings
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from fastlook._errors import FastlookWarning
-from fastlook._kernels.compiler import cache_folder
 from fastlook._kernels.cpu.code import Code
 from fastlook._kernels.cpu.processor import Processor, fork_address
+from fastlook._kernels.disk_cache import kept
 
 _ENTRY = "kernel"
 Function = Callable[..., None]  # takes the number of threads, then the kernel's own arguments
@@ -28,7 +25,6 @@ class Compiler:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self._functions: dict[Kernel, Function] = {}
-        self._can_store = True
 
     def function(self, kernel: Kernel) -> Function:
         """Calling it releases the GIL."""
@@ -49,37 +45,11 @@ class Compiler:
         return function
 
     def _cached(self, kernel: Kernel) -> bytes:
-        """A file starts with its own digest, so a damaged one is compiled again and never run."""
         import llvmlite
 
         cpu = self.processor
         identity = (kernel, cpu.triple, cpu.name, sorted(cpu.features), cpu.fork, llvmlite.__version__)
-        key = hashlib.sha256(repr(identity).encode() + _sources_digest()).hexdigest()
-        path = cache_folder() / f"cpu-{key[:32]}.bin"
-        try:
-            stored = path.read_bytes()
-            if stored[:32] == hashlib.sha256(stored[32:]).digest():
-                return stored[32:]
-        except OSError:
-            pass
-        binary = compile_kernel(kernel, cpu)
-        if self._can_store:
-            self._store(path, binary)
-        return binary
-
-    def _store(self, path: Path, binary: bytes) -> None:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-                file.write(hashlib.sha256(binary).digest() + binary)
-            Path(file.name).replace(path)
-        except OSError as error:
-            self._can_store = False
-            message = (
-                f"Kernels cannot be kept in {path.parent} ({error.strerror}), so every start compiles. "
-                "Set FASTLOOK_CACHE to a folder that can be written."
-            )
-            warnings.warn(message, FastlookWarning, stacklevel=1)
+        return kept("cpu", repr(identity).encode() + _sources_digest(), lambda: compile_kernel(kernel, cpu))
 
 
 def compile_kernel(kernel: Kernel, processor: Processor) -> bytes:
