@@ -1,8 +1,11 @@
 """Small models on the CPU kernels."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
+import torch
 
 import fastlook
 from fastlook._checkpoint.opening import open_checkpoint
@@ -64,3 +67,18 @@ def test_tokens_do_not_depend_on_the_batch_or_on_another_model(set_threads):
         with ThreadPoolExecutor() as pool:
             for answers in pool.map(lambda model: model.generate_many(requests), (first, second)):
                 assert [answer.token_ids for answer in answers] == alone
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP is slowed by idle teams")
+def test_a_request_ends_the_caller_s_idle_threads(set_threads):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    set_threads(3)
+    with load("llama", dtype=FP32) as model:
+        before = threads()
+        total = torch.ones(1 << 20).sum()
+        team = threads() - before
+        model.generate("Hello", max_tokens=2)
+        assert len(team) == 2 and not team & threads()
+    assert torch.get_num_threads() == 3 and torch.ones(1 << 20).sum() == total

@@ -15,6 +15,7 @@ from fastlook._engine.answer import Stats
 from fastlook._engine.loop import Loop
 from fastlook._engine.request import Request
 from fastlook._errors import GenerationError
+from fastlook._kernels.cpu.processor import end_idle_threads
 from fastlook._runtime.runner import Runner
 
 _CLOSED = "The model is closed. Load it again to use it."
@@ -32,6 +33,9 @@ class Worker:
         self._gate = threading.RLock()  # nothing enters the inbox after its last reading
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="fastlook", daemon=True)
+        self._on_cpu = runner.ops.device.type == "cpu"
+        if self._on_cpu:
+            end_idle_threads()  # those that loaded the weights
         self._thread.start()
         try:
             ready.result()
@@ -46,6 +50,8 @@ class Worker:
             raise GenerationError(self._stopped)
 
     def submit(self, request: Request) -> None:
+        if self._on_cpu:
+            end_idle_threads()
         with self._gate:
             self.check_open()
             self._inbox.put(request)
