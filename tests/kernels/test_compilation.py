@@ -63,6 +63,25 @@ def test_every_product_has_a_tiling_that_fits(card):
                 assert tiling.warps_n * tiling.warps_k <= 32
 
 
+@pytest.mark.parametrize(
+    ("kind", "group"), [(Format.INT4, 64), (Format.INT4, 128), (Format.INT8, 0), (Format.FP8, 0)]
+)
+def test_neighbouring_products_fit_on_one_multiprocessor(kind, group):
+    """Otherwise the next one cannot start loading early, and int4 loses a sixth of its speed."""
+    card, layer = (
+        CARDS["H100"],
+        ((6144, 4096, True), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)),
+    )
+    problems = [Problem(kind, features, columns, group, 1, norm) for features, columns, norm in layer]
+    tilings = [choose_tiling(problem, card) for problem in problems]
+    sizes = [
+        tiling.requested_bytes(problem, card) + 1024
+        for tiling, problem in zip(tilings, problems, strict=True)
+    ]
+    assert all(tiling.blocks_per_sm >= 2 for tiling in tilings)  # each takes at most half of the registers
+    assert max(sizes[::2]) + max(sizes[1::2]) <= card.shared_bytes < 2 * min(sizes[::2])
+
+
 def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
     compiled = []
     monkeypatch.setenv("FASTLOOK_CACHE", str(tmp_path))

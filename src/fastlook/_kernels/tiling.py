@@ -41,7 +41,8 @@ class Tiling(NamedTuple):
     stages: int
     staged: bool
     integer: bool
-    blocks_per_sm: int
+    blocks_per_sm: int  # bounds its registers, so that the next kernel fits beside it
+    share: float  # of the shared memory, asked for even if it is not needed
     resident: bool = True  # one block a multiprocessor takes tiles in turn; otherwise each tile has a block
 
     def shared_bytes(self, problem: Problem) -> int:
@@ -53,8 +54,7 @@ class Tiling(NamedTuple):
         return self.warps_n * self.warps_k * warp + self.staged * problem.rows * row + 16
 
     def requested_bytes(self, problem: Problem, card: Card) -> int:
-        share = card.shared_bytes // (self.blocks_per_sm + 1) if self.resident else 0
-        return max(self.shared_bytes(problem), share)
+        return max(self.shared_bytes(problem), round(self.share * card.shared_bytes))
 
 
 def row_bucket(rows: int) -> int:
@@ -67,14 +67,22 @@ def choose_tiling(problem: Problem, card: Card) -> Tiling:
     is_dense = problem.format == Format.DENSE
     if shares and is_dense and problem.columns <= min(8192, 2 * problem.features):
         # A 16-bit tile dwarfs x, so the hardware may deal tiles out, which evens the load.
-        return Tiling(1, 8, 4, staged=True, integer=False, blocks_per_sm=4, resident=False)
+        return Tiling(1, 8, 4, staged=True, integer=False, blocks_per_sm=4, share=0, resident=False)
     is_small = shares and not is_dense and not problem.norm  # products with and without a norm alternate
     room = (0.48 if is_small else 0.56 if shares else 1.0) * card.shared_bytes - _RESERVED_PER_BLOCK
     warps_n, warps_k = _warps(problem, card)
     may_stage = problem.rows <= (8 if problem.norm else 1)
     integer = problem.has_zeros and card.architecture >= 80
     options = (
-        Tiling(warps_n, warps_k, stages, staged, staged and integer, 2 if is_small else 1)
+        Tiling(
+            warps_n,
+            warps_k,
+            stages,
+            staged,
+            staged and integer,
+            2 if shares else 1,
+            1 / 3 if is_small else 1 / 2,
+        )
         for staged in (may_stage, False)
         for stages in range(6 if shares and not is_small and warps_n == 1 else 4, 1 if staged else 0, -1)
     )

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastlook._ops.reference_sampling import SETTINGS, _scramble
+from fastlook._ops.reference_sampling import SETTINGS, scramble
 
 
 def sample(logits: Tensor, settings: Tensor) -> Tensor:
@@ -26,7 +26,7 @@ def _draw(logits: np.ndarray, settings: Any) -> int:
     floor = max(np.log(settings["min_p"]), _floor(scores, int(settings["top_k"]), settings["top_p"]))
     kept = np.flatnonzero(scores >= floor)
     tokens: Any = kept.astype(np.uint32)
-    bits: Any = _scramble(_scramble(tokens ^ settings["key_low"]) ^ settings["key_high"])
+    bits: Any = scramble(scramble(tokens ^ settings["key_low"]) ^ settings["key_high"])
     tail = np.minimum((bits.astype(np.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return int(kept[(scores[kept] - np.log(-np.log1p(-tail))).argmax()])
 

@@ -22,7 +22,7 @@ SETTINGS = np.dtype(
 _WORD = 0xFFFFFFFF
 
 
-def _scramble(x: Tensor) -> Tensor:
+def scramble(x: Tensor) -> Tensor:
     x = ((x ^ (x >> 16)) * 0x21F0AAAD) & _WORD
     x = ((x ^ (x >> 15)) * 0x735A2D97) & _WORD
     return x ^ (x >> 15)
@@ -30,7 +30,7 @@ def _scramble(x: Tensor) -> Tensor:
 
 def _gumbel_noise(keys: Tensor, vocab_size: int) -> Tensor:
     low, high = (keys.long() & _WORD)[:, :, None].unbind(1)
-    bits = _scramble(_scramble(torch.arange(vocab_size, device=keys.device) ^ low) ^ high)
+    bits = scramble(scramble(torch.arange(vocab_size, device=keys.device) ^ low) ^ high)
     # Counting down from 1 keeps float32's precision for the large draws, which are the ones that win.
     tail = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
     return -torch.log(-torch.log1p(-tail))

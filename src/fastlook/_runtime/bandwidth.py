@@ -10,6 +10,8 @@ from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._runtime.memory import GIB, MIB, release_unused
 
+_GPU_PROBE_S = 1.0
+
 
 def read_bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of several passes over a buffer far larger than any cache."""
@@ -22,7 +24,13 @@ def read_bandwidth(device: torch.device) -> float:
     if device.type == "cuda":
         launcher = Launcher(Card.of(data.device), data.device, torch.float16, pdl=False)
         read = partial(for_each, launcher, "read_through", size // 64, data, data)
-    seconds = min(_seconds(read, device) for _ in range(6))
+    # For long enough to outlast the driver, which is still wiping the memory that was just given back.
+    seconds, end = (
+        _seconds(read, device),
+        time.perf_counter() + (_GPU_PROBE_S if device.type == "cuda" else 0.2),
+    )
+    while time.perf_counter() < end:
+        seconds = min(seconds, _seconds(read, device))
     del data, read
     release_unused(device)
     return size / seconds
