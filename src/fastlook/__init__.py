@@ -1,6 +1,6 @@
 """The lowest-latency way to run a vision-language model on one GPU.
 
-The names in `__all__` are the public API. Modules that start with an underscore are private.
+The names in `__all__` and `fastlook.compat` are the public API. All else is private.
 """
 
 from importlib import import_module
@@ -17,6 +17,7 @@ from fastlook._errors import (
 from fastlook._limits import Limits
 
 if TYPE_CHECKING:
+    from fastlook import compat as compat
     from fastlook._dropin.adopting import from_transformers
     from fastlook._engine.answer import Answer, Piece, Stats, Timings, TokenLogprob
     from fastlook._engine.model import Model
@@ -65,6 +66,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return import_module("fastlook.compat")
     if name not in _HOMES:
         raise AttributeError(f"module 'fastlook' has no attribute {name!r}")
     return getattr(import_module(f"fastlook.{_HOMES[name]}"), name)
