@@ -1,17 +1,16 @@
 """The bytes of an image, from wherever it is kept."""
 
-import base64
-import binascii
 import os
 import re
 import stat
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote, unquote_to_bytes
+from urllib.parse import unquote
 
 from fastlook._errors import InputError
 from fastlook._limits import Limits
 from fastlook._media.bounds import check_bytes
+from fastlook._media.data_url import decode_data_url
 from fastlook._media.locks import lock_for
 
 _CHUNK_BYTES = 4 * 2**20
@@ -103,25 +102,9 @@ def _read_file(file: Any, label: str, limits: Limits) -> Encoded:
 
 def _read_data_url(url: str, limits: Limits) -> Encoded:
     label = "The data URL"
-    header, comma, body = url.partition(",")
-    if not comma:
-        raise InputError(f"{label} has no comma. Its form is data:image/png;base64,DATA.", "images")
-    check_bytes(len(body) // 4, label, limits)  # no encoding spends more than four characters on a byte
-    if not header.lower().endswith("base64"):
-        return Encoded(unquote_to_bytes(body.encode(errors="replace")), label)
-    try:
-        return Encoded(_decode_base64(body), label)
-    except ValueError as error:
-        raise InputError(f"{label} is not valid base64: {error}.", "images") from error
-
-
-def _decode_base64(text: str) -> bytes:
-    try:
-        return base64.b64decode(text, validate=True)
-    except binascii.Error:
-        # Wrapped lines, escapes, the URL-safe alphabet and dropped padding are all common.
-        text = "".join(unquote(text).split()).rstrip("=")
-        return base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+    least = (len(url) - url.find(",") - 1) // 4  # no encoding spends more than four characters on a byte
+    check_bytes(least, label, limits)
+    return Encoded(decode_data_url(url), label)
 
 
 def _unreadable(label: str, error: Exception) -> InputError:

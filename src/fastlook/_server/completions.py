@@ -15,15 +15,13 @@ from fastlook._server.admission import Admission
 from fastlook._server.connection import Connection, DisconnectedError, run_together
 from fastlook._server.errors import as_api_error, engine_stopped
 from fastlook._server.images import ImageLoader
-from fastlook._server.metrics import Metrics
+from fastlook._server.metrics import CLIENT_CLOSED, Metrics
 from fastlook._server.protocol.envelope import DONE, event
 from fastlook._server.protocol.job import ChoiceWriter, Job
 from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
     from fastlook import Answer, AsyncStream, Model
-
-_CLIENT_CLOSED = 499  # nginx's name for it; seen only in metrics
 
 
 @dataclass(frozen=True)
@@ -44,7 +42,7 @@ class CompletionEndpoint:
         try:
             await self._serve(connection)
         except DisconnectedError:
-            status = _CLIENT_CLOSED
+            status = CLIENT_CLOSED
         except (Exception, asyncio.CancelledError) as error:
             failure = as_api_error(error, healthy=self.model.stats().healthy)
             status = failure.status

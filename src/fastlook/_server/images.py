@@ -1,17 +1,14 @@
 """Turn the image strings of a request into bytes. A client's string never reaches the model."""
 
-import binascii
 import time
 from collections.abc import Sequence
-from contextlib import suppress
-from urllib.parse import unquote_to_bytes
 
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
+from fastlook._media.data_url import decode_data_url
 from fastlook._server.fetching import ImageFetcher
 from fastlook._server.protocol.job import ImageLink
 
-_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _DATA_URL = "a data URL ('data:image/jpeg;base64,...')"
 _FETCH_BUDGET_S = 60  # no fetch starts after this long, however many URLs a request has
 
@@ -51,20 +48,3 @@ class ImageLoader:
         if time.monotonic() > deadline:
             raise InputError(f"The request's image URLs took more than {_FETCH_BUDGET_S} s in all.")
         return await self._fetcher.fetch(url, min(room, self._limits.max_image_bytes))
-
-
-def decode_data_url(url: str) -> bytes:
-    """The MIME label is ignored, since the format comes from the bytes."""
-    label, comma, payload = url.partition(",")
-    if not comma:
-        raise InputError(f"The data URL has no comma. Send {_DATA_URL}.")
-    if not label.rstrip().lower().endswith("base64"):
-        return unquote_to_bytes(payload)
-    with suppress(ValueError):
-        return binascii.a2b_base64(payload, strict_mode=True)
-    # Some clients wrap lines, escape characters, drop the padding or use the URL-safe alphabet.
-    data = unquote_to_bytes(payload).translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    try:
-        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
-    except binascii.Error:
-        raise InputError("The data URL does not hold valid base64.") from None

@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 if TYPE_CHECKING:
     from fastlook import Model, Timings
 
+CLIENT_CLOSED = 499  # nginx's status for it; no client ever sees it
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _TOKENS_PER_SECOND = (1, 5, 10, 25, 50, 100, 150, 200, 300, 400, 600, 800, 1200, 2000)
 

@@ -13,7 +13,7 @@ from fastlook._errors import InputError
 from fastlook._server.admission import Admission
 from fastlook._server.connection import Connection, DisconnectedError
 from fastlook._server.errors import as_api_error, engine_stopped, logger
-from fastlook._server.metrics import Metrics
+from fastlook._server.metrics import CLIENT_CLOSED, Metrics
 from fastlook._server.protocol.requests import Fields
 from fastlook._server.settings import Settings
 
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
     from fastlook._speech.model import SpeechModel, Voice
 
 ROUTE = "/v1/audio/speech"
-_CLIENT_CLOSED = 499
 _MOST_BODY_BYTES = 2**20  # a request holds only text
 # Clients must name a voice, and these are the ones that they know. With them the model picks its own.
 _STOCK_VOICES = frozenset(
@@ -91,7 +90,7 @@ class SpeechEndpoint:
         try:
             response = await self._serve(connection)
         except DisconnectedError:
-            self._metrics.count_request(ROUTE, _CLIENT_CLOSED)
+            self._metrics.count_request(ROUTE, CLIENT_CLOSED)
             return
         except (Exception, asyncio.CancelledError) as error:
             if isinstance(error, InputError):
