@@ -9,8 +9,8 @@ from typer.testing import CliRunner
 
 import fastlook
 from fastlook._cli.app import app
-from fastlook._cli.flags import flag_name, with_generate_flags, with_load_flags
-from fastlook._engine.options import Options
+from fastlook._cli.flags import with_generate_flags, with_load_flags
+from fastlook._engine.options import Options, flag_name
 from tests.support.command import run, start
 
 

@@ -68,7 +68,7 @@ def test_the_preset_has_the_published_size():
 
 
 def test_the_command_reports_frames_a_second_beside_the_peers(small, monkeypatch):
-    monkeypatch.setattr("fastlook._bench.speech_run.read_bandwidth", lambda _: 1e9)
+    monkeypatch.setattr("fastlook._runtime.bandwidth.read_bandwidth", lambda _: 1e9)
     flags = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 12, "--runs", 1, "--sampled", "--json")
     done = run("bench", "--preset", small, "--peer", "transformers-eager", *flags)
     assert done.status == 0, done.err

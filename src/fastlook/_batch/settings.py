@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fastlook._batch.json_lines import encode_json, parse_json
-from fastlook._engine.options import DEFAULT_MODEL
+from fastlook._engine.options import CHECKPOINT_PARTS, DEFAULT_MODEL, flag_name
 
-CHECKPOINT_OPTIONS = ("model", "adapter", "vision_tower", "projector")
+CHECKPOINT_OPTIONS = ("model", *CHECKPOINT_PARTS)
 
 # These may change when a job is resumed.
 _ABOUT_THE_MACHINE = (
@@ -43,7 +43,7 @@ def first_difference(recorded: Mapping[str, Any], wanted: Mapping[str, Any]) -> 
     for name in {**wanted, **recorded}:
         if recorded.get(name) != wanted.get(name):
             then, now = (repr(each[name]) if name in each else "not set" for each in (recorded, wanted))
-            return f"--{name.replace('_', '-')} was {then} and is now {now}"
+            return f"{flag_name(name)} was {then} and is now {now}"
     return None
 
 

@@ -1,68 +1,63 @@
-"""The reference job through transformers, eager and compiled."""
+"""How transformers' `generate` is timed, eager and compiled."""
 
 import time
-from collections.abc import Iterator
-from pathlib import Path
+from abc import ABC, abstractmethod
 from statistics import median
 from typing import Any
 
 import torch
 import torch._inductor.config
 import transformers
-
-from fastlook._bench.job import QUESTION
-from fastlook._bench.reference import model_inputs, random_model
+from torch import Tensor
 
 
-class TransformersPeer:
-    """A preset's folder gets the preset's random weights; a model's name or folder gets its own."""
+class Peer(ABC):
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
-    def __init__(
-        self, model: str | Path, *, is_preset: bool, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._device, self._dtype = device, dtype
-        self._processor = transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
-        if is_preset:
-            self._model = random_model(Path(model), device, dtype)
-        else:
-            loader = transformers.AutoModelForImageTextToText
-            self._model = loader.from_pretrained(model, dtype=dtype, trust_remote_code=False).to(device)
+    @abstractmethod
+    def _next_input(self) -> Any:
+        """Not timed."""
 
-    def eager(self, photos: Iterator[bytes], tokens: int, runs: int) -> dict[str, float]:
-        return self._measure(photos, tokens, runs, warm_up_tokens=min(tokens, 8))
+    @abstractmethod
+    def _generate(self, given: Any, tokens: int, settings: dict[str, Any]) -> None:
+        """Returns once that many tokens are on the host."""
 
-    def compiled(self, photos: Iterator[bytes], tokens: int, runs: int) -> dict[str, float]:
+    def eager(self, tokens: int, runs: int) -> dict[str, float]:
+        return self._measure(tokens, runs, warm_up_tokens=min(tokens, 8))
+
+    def compiled(self, tokens: int, runs: int) -> dict[str, float]:
         """A static cache makes `generate` compile its decoding step. The warm-up sizes that cache."""
         config = transformers.CompileConfig()
         config._compile_all_devices = True  # or a CPU would run eagerly under this name
         with torch._inductor.config.patch(coordinate_descent_tuning=True):
-            return self._measure(
-                photos, tokens, runs, tokens, cache_implementation="static", compile_config=config
-            )
+            return self._measure(tokens, runs, tokens, cache_implementation="static", compile_config=config)
 
-    def _measure(
-        self, photos: Iterator[bytes], tokens: int, runs: int, warm_up_tokens: int, **settings: Any
-    ) -> dict[str, float]:
-        """A streamer would slow the peer with a wait on every token, so the first is timed by itself."""
-        first_call = self._seconds(next(photos), warm_up_tokens, settings)
-        whole = median(self._seconds(next(photos), tokens, settings) for _ in range(runs))
-        first = median(self._seconds(next(photos), 1, settings) for _ in range(max(runs, 3)))
-        return {
-            "ttft_ms": 1e3 * first,
-            "decode_tok_s": (tokens - 1) / (whole - first),
-            "first_call_s": first_call,
-        }
+    def _measure(self, tokens: int, runs: int, warm_up_tokens: int, **settings: Any) -> dict[str, float]:
+        first_call = self._seconds(warm_up_tokens, settings)
+        if self._device.type == "cpu":  # a first token takes seconds, and its drift would swamp a difference
+            timed = [self._token_times(tokens, settings) for _ in range(runs)]
+            first = median(times[0] for times in timed)
+            decoding = median(times[-1] - times[0] for times in timed)
+        else:  # a clock in the loop would make the peer wait for the device on every token
+            whole = median(self._seconds(tokens, settings) for _ in range(runs))
+            first = median(self._seconds(1, settings) for _ in range(max(runs, 3)))
+            decoding = whole - first
+        return {"ttft_ms": 1e3 * first, "decode_tok_s": (tokens - 1) / decoding, "first_call_s": first_call}
 
-    def _seconds(self, photo: bytes, tokens: int, settings: dict[str, Any]) -> float:
+    def _seconds(self, tokens: int, settings: dict[str, Any]) -> float:
+        given = self._next_input()
         start = time.perf_counter()
-        output = self._model.generate(
-            **model_inputs(self._processor, QUESTION, photo, self._device, self._dtype),
-            do_sample=False,
-            repetition_penalty=1.0,
-            min_new_tokens=tokens,
-            max_new_tokens=tokens,
-            pad_token_id=self._processor.tokenizer.pad_token_id,
-            **settings,
-        )
-        self._processor.tokenizer.decode(output[0, -tokens:].tolist())
+        self._generate(given, tokens, settings)
         return time.perf_counter() - start
+
+    def _token_times(self, tokens: int, settings: dict[str, Any]) -> list[float]:
+        given, times = self._next_input(), []
+
+        def clock(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            times.append(time.perf_counter() - start)
+            return ids.new_zeros(len(ids), dtype=torch.bool)
+
+        start = time.perf_counter()
+        self._generate(given, tokens, settings | {"stopping_criteria": [clock]})
+        return times[-tokens:]

@@ -7,11 +7,11 @@ from typing import Any
 
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.speech_presets import SPEECH_PRESETS
+from fastlook._engine.options import CHECKPOINT_PARTS, flag_name
 from fastlook._errors import InputError
 
 RESULT_FORMAT = 1
 PEERS = ("transformers", "transformers-eager")
-CHECKPOINT_PARTS = ("adapter", "vision_tower", "projector")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,21 +34,21 @@ class Settings:
                 raise InputError(f"There is no {name} {value!r}. These exist: {', '.join(known)}.", name)
         for name, least in (("runs", 1), ("max_tokens", 2), ("requests", 1)):
             if (value := getattr(self, name)) is not None and value < least:
-                raise InputError(f"{_flag(name)} must be at least {least}, not {value}.", name)
+                raise InputError(f"{flag_name(name)} must be at least {least}, not {value}.", name)
         for name in ("model", *CHECKPOINT_PARTS):
             if self.preset and name in self.loading:
-                raise InputError(f"{_flag(name)} cannot go with --preset, which is a whole model.", name)
+                raise InputError(f"{flag_name(name)} cannot go with --preset, which is a whole model.", name)
         for name in ("schema", "http", "requests", "from_disk"):
             if self.preset in SPEECH_PRESETS and getattr(self, name):
-                raise InputError(f"{_flag(name)} does not apply to a speech preset.", name)
+                raise InputError(f"{flag_name(name)} does not apply to a speech preset.", name)
         if self.from_disk and not self.preset:
             raise InputError("--from-disk needs --preset. A --model is always read from disk.", "from_disk")
         if self.profile and not self.profile.parent.is_dir():
             raise InputError(f"--profile: there is no folder {self.profile.parent}.", "profile")
         for name, packages in (("schema", ["llguidance"]), ("http", ["fastapi", "uvicorn"])):
             if getattr(self, name) and (missing := [each for each in packages if find_spec(each) is None]):
-                raise InputError(f"{_flag(name)} needs a package: pip install {' '.join(missing)}", name)
+                raise InputError(f"{flag_name(name)} needs a package: pip install {' '.join(missing)}", name)
 
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    @property
+    def draws_weights(self) -> bool:
+        return self.preset is not None and not self.from_disk

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from fastlook._bench.random_weights import RandomSource
-from fastlook._bench.settings import CHECKPOINT_PARTS, Settings
+from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._checkpoint.weights import WeightSource
 from fastlook._engine import loading
 from fastlook._engine.model import Model
+from fastlook._engine.options import take_parts
 from fastlook._errors import InputError
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.weight import Quantizer, Weight
@@ -25,12 +26,12 @@ from fastlook._quant.weight import Quantizer, Weight
 def load_timed(location: str | Path, settings: Settings, weights_time: Stopwatch) -> Model:
     """`weights_time` runs while weights are made, read or quantized, and at no other time."""
     options = {name: value for name, value in settings.loading.items() if name != "model"}
-    checkpoint = open_checkpoint(location, **{name: options.pop(name, None) for name in CHECKPOINT_PARTS})
+    checkpoint = open_checkpoint(location, **take_parts(options))
     if not hasattr(checkpoint.config, "vision_config"):
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"
         )
-    source = RandomSource() if settings.preset and not settings.from_disk else checkpoint.weights
+    source = RandomSource() if settings.draws_weights else checkpoint.weights
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )

@@ -8,6 +8,7 @@ import typer
 
 from fastlook._cli.flags import GENERATE_FLAGS, with_checkpoint_flags
 from fastlook._cli.terminal import print_json, print_note
+from fastlook._engine.options import take_parts
 from fastlook._errors import InputError
 from fastlook._quant.scheme import Scheme
 
@@ -53,8 +54,7 @@ def evaluate(
     from fastlook._tools.examples import read_examples
 
     rows = None if data is None else read_examples(data, examples, loading.get("limits"))
-    parts = {name: loading.pop(name, None) for name in ("adapter", "vision_tower", "projector")}
-    original = open_checkpoint(model, **parts)
+    original = open_checkpoint(model, **take_parts(loading))
     quantized = scheme or open_checkpoint(against or "")
     scores = evaluating.evaluate(
         original, quantized, rows, max_tokens=max_tokens, max_image_tokens=max_image_tokens, loading=loading

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 import fastlook
-from fastlook._engine.options import DEFAULT_MODEL
+from fastlook._engine.options import DEFAULT_MODEL, flag_name
 from fastlook._errors import InputError
 from fastlook._limits import Limits
 
@@ -120,10 +120,6 @@ def with_checkpoint_flags(command: Command) -> Command:
 def with_generate_flags(command: Command) -> Command:
     """Give `command` the argument `options`: keyword arguments for `generate`, of the flags given."""
     return _with_flags(command, "options", GENERATE_FLAGS, dict)
-
-
-def flag_name(option: str) -> str:
-    return "--" + option.replace("_", "-")
 
 
 def _gather_loading(given: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from typer import Option
 
 from fastlook._cli.flags import with_checkpoint_flags
 from fastlook._cli.terminal import print_note
+from fastlook._engine.options import take_parts
 from fastlook._errors import InputError
 
 if TYPE_CHECKING:
@@ -90,5 +91,5 @@ def _load_speaker(model: str, loading: dict[str, Any]) -> "SpeechModel":
     from fastlook._checkpoint.opening import open_checkpoint
     from fastlook._speech.loading import load_speech
 
-    parts = {name: loading.pop(name, None) for name in ("adapter", "vision_tower", "projector")}
-    return load_speech(open_checkpoint(model, **parts), **loading)
+    checkpoint = open_checkpoint(model, **take_parts(loading))
+    return load_speech(checkpoint, **loading)

@@ -33,9 +33,7 @@ class Answer:
     finish_reason: FinishReason
     timings: Timings
     logprobs: list[TokenLogprob] | None = None
-    acceptance_rate: float | None = (
-        None  # the share of drafted tokens that were kept; None if none was drafted
-    )
+    acceptance_rate: float | None = None  # the share of drafted tokens that were kept, if any was drafted
 
     def __str__(self) -> str:
         return self.text

@@ -1,9 +1,10 @@
-"""The keyword arguments of `generate`."""
+"""The keyword arguments of `generate`, and what the commands must know of `load`'s. Free of torch."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+CHECKPOINT_PARTS = ("adapter", "vision_tower", "projector")
 
 
 class Options(TypedDict, total=False):
@@ -28,3 +29,12 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | type | None  # a schema or a Pydantic class
     regex: str | None
     choices: Sequence[str] | None
+
+
+def take_parts(loading: dict[str, Any]) -> dict[str, Any]:
+    """Moves the arguments that `open_checkpoint` takes beside the model out of those of `load`."""
+    return {name: loading.pop(name, None) for name in CHECKPOINT_PARTS}
+
+
+def flag_name(option: str) -> str:
+    return "--" + option.replace("_", "-")

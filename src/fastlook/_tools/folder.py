@@ -91,9 +91,8 @@ def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]
         if shard and held + tensor.nbytes > SHARD_BYTES:
             yield shard
             shard, held = {}, 0
-        shard[name] = tensor.to(
-            "cpu", copy=True
-        ).contiguous()  # safetensors refuses tensors that share memory
+        # safetensors refuses tensors that share memory.
+        shard[name] = tensor.to("cpu", copy=True).contiguous()
         held += tensor.nbytes
     yield shard
 

@@ -1,0 +1,90 @@
+"""A run's result as it grows, with the parts that every kind of run has."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from fastlook._bench.settings import RESULT_FORMAT, Settings
+from fastlook._kernels import disk_cache
+
+if TYPE_CHECKING:  # importing torch is part of what a run times
+    import torch
+
+    from fastlook._bench.memory import PeakMemory
+    from fastlook._bench.peer import Peer
+    from fastlook._models.decoder import Decoder
+
+Progress = Callable[[dict[str, Any]], None]
+
+
+class Report:
+    """Make it before any kernel is compiled. `progress` is shown each group of figures at once."""
+
+    def __init__(self, settings: Settings, progress: Progress) -> None:
+        self._settings, self._progress = settings, progress
+        self._peers: dict[str, dict[str, float]] = {}
+        self._errors: dict[str, str] = {}
+        self._result: dict[str, Any] = {
+            "format": RESULT_FORMAT,
+            "date": f"{datetime.now(UTC):%Y-%m-%d}",
+            "kernel_cache": "warm" if disk_cache.is_warm() else "cold",
+        }
+
+    def record(self, figures: dict[str, Any]) -> None:
+        self._result |= figures
+        self._progress(figures)
+
+    @contextmanager
+    def optional(self, part: str) -> Iterator[None]:
+        """A part that fails is reported, and the figures of the others are kept."""
+        try:
+            yield
+        except Exception as error:
+            self._errors[part] = f"{type(error).__name__}: {error}"
+
+    def record_model(self, name: str, device: "torch.device", dtype: "torch.dtype", context: int) -> None:
+        settings = self._settings
+        self.record(
+            {
+                "model": name,
+                "weights": "random" if settings.draws_weights else "from disk",
+                "device": str(device),
+                "dtype": str(dtype).removeprefix("torch."),
+                **{key: settings.loading.get(key) for key in ("quantize", "group_size", "max_memory")},
+                "context": context,
+                "max_tokens": settings.max_tokens,
+                "runs": settings.runs,
+            }
+        )
+
+    def record_memory(self, memory: "PeakMemory") -> None:
+        self.record({"peak_memory_gib": memory.gib(), "peak_memory_method": memory.method})
+
+    def record_reads(self, decoder: "Decoder") -> None:
+        """What a decoding step reads, half-way through the answer."""
+        positions = self._result["prompt_tokens"] + self._settings.max_tokens // 2
+        self.record({"bytes_per_token": decoder.weight_bytes + decoder.kv_bytes_per_token * positions})
+
+    def measure_bandwidth(self, device: "torch.device") -> None:
+        from fastlook._runtime.bandwidth import read_bandwidth
+
+        with self.optional("bandwidth"):
+            bandwidth = read_bandwidth(device)
+            fraction = self._result["bytes_per_token"] * self._result["decode_tok_s"] / bandwidth
+            self.record({"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_fraction": fraction})
+
+    def measure_peer(self, peer: "Peer") -> None:
+        modes = {"transformers eager": peer.eager}
+        if self._settings.peer == "transformers":
+            modes["transformers compiled"] = peer.compiled
+        for name, measure in modes.items():
+            with self.optional(name):
+                self._peers[name] = measure(self._settings.max_tokens, self._settings.runs)
+                self._progress({"peer": name, **self._peers[name]})
+
+    def as_json(self, device: "torch.device") -> dict[str, Any]:
+        from fastlook._bench.machine import hardware, versions
+
+        about = {"hardware": hardware(device), "versions": versions()}
+        return self._result | about | {"peers": self._peers, "errors": self._errors}

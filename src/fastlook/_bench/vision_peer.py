@@ -1,0 +1,49 @@
+"""The reference job through transformers."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from fastlook._bench.job import QUESTION
+from fastlook._bench.peer import Peer
+from fastlook._bench.reference import model_inputs, random_model
+
+
+class VisionPeer(Peer):
+    """A preset's folder gets the preset's random weights; a model's name or folder gets its own."""
+
+    def __init__(
+        self,
+        model: str | Path,
+        photos: Iterator[bytes],
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        is_preset: bool,
+    ) -> None:
+        super().__init__(device)
+        self._photos, self._dtype = photos, dtype
+        self._processor = transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
+        if is_preset:
+            self._model = random_model(Path(model), device, dtype)
+        else:
+            loader = transformers.AutoModelForImageTextToText
+            self._model = loader.from_pretrained(model, dtype=dtype, trust_remote_code=False).to(device)
+
+    def _next_input(self) -> bytes:
+        return next(self._photos)
+
+    def _generate(self, given: bytes, tokens: int, settings: dict[str, Any]) -> None:
+        output = self._model.generate(
+            **model_inputs(self._processor, QUESTION, given, self._device, self._dtype),
+            do_sample=False,
+            repetition_penalty=1.0,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            pad_token_id=self._processor.tokenizer.pad_token_id,
+            **settings,
+        )
+        self._processor.tokenizer.decode(output[0, -tokens:].tolist())
