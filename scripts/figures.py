@@ -1,4 +1,4 @@
-"""Measures every figure of docs/benchmarks.md on this machine's GPU, and draws the chart."""
+"""Runs every `fastlook bench` behind the docs' figures, into docs/figures, and draws the chart."""
 
 import argparse
 import os
@@ -13,7 +13,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 REFERENCE = "--preset llava-next-7b"
 QWENS = ("qwen3-vl-8b", "qwen2.5-vl-7b", "qwen3-vl-2b")
 # The first run finds the kernel cache empty, and the second finds it full.
-RUNS = {
+GPU_RUNS = {
     "bf16-cold": f"{REFERENCE} --runs 1",
     "bf16": f"{REFERENCE} --sampled --schema --http --requests 256 --peer transformers",
     "int4": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema --http",
@@ -28,6 +28,9 @@ RUNS = {
     "int4-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights --quantize int4",
     "higgs-audio-3b": "--preset higgs-audio-3b --runs 3 --peer transformers-eager",
 }
+ON_CPU = "--model HuggingFaceTB/SmolVLM-256M-Instruct --device cpu --peer transformers-eager"
+CPU_RUNS = {"cpu-bf16": ON_CPU} | {f"cpu-{kind}": f"{ON_CPU} --quantize {kind}" for kind in ("int8", "int4")}
+RUNS = GPU_RUNS | CPU_RUNS
 CHARTED = ("int4", "int8", "fp8", "bf16")
 
 
@@ -51,11 +54,13 @@ def measure(names: list[str]) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="RUN", help=f"default: all of {', '.join(RUNS)}")
+    parser.add_argument("names", nargs="*", metavar="RUN", help=f"only these of {', '.join(RUNS)}")
+    parser.add_argument("--cpu", action="store_true", help="the CPU's runs, in place of the GPU's")
     parser.add_argument("--chart-only", action="store_true", help="draw from the stored results")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - RUNS.keys():
         parser.error(f"no such run: {', '.join(sorted(unknown))}")
-    if not arguments.chart_only and (failed := measure(arguments.names or list(RUNS))):
+    names = arguments.names or list(CPU_RUNS if arguments.cpu else GPU_RUNS)
+    if not arguments.chart_only and (failed := measure(names)):
         sys.exit(f"These runs failed: {', '.join(failed)}")
     draw_chart([DOCS / "figures" / f"{name}.json" for name in CHARTED], DOCS / "images" / "chart.svg")
