@@ -1,6 +1,10 @@
 import functools
+import itertools
 import json
+import os
 import re
+import subprocess
+import sys
 from types import SimpleNamespace
 from typing import Literal
 
@@ -142,3 +146,48 @@ def test_oversized_and_doubled_formats_are_refused():
     assert refusal.value.param == "json_schema"
     with pytest.raises(InputError, match="only one of regex and choices"):
         grammars().compile(regex="a", choices=["a"])
+
+
+DEEP_SCHEMAS = """
+from tests.prompt.test_grammar import *
+from fastlook import InputError
+large = Grammars(checkpoint(byte_level), VOCAB_SIZE, Limits())
+def nested(depth, schema):
+    return schema if not depth else {"items": nested(depth - 1, schema)}
+for count, depth in ((7500, 0), (350, 60)):
+    chain = {str(i): nested(depth, {"$ref": f"#/$defs/{i + 1}"}) for i in range(count)}
+    try:
+        grammar = large.compile({"$ref": "#/$defs/0", "$defs": chain | {str(count): {"type": "null"}}})
+        grammar.fill_mask(np.zeros(11, np.int32))
+    except LimitError:
+        raise
+    except InputError:
+        pass
+"""
+
+
+def test_the_deepest_schemas_within_the_limit_do_not_end_the_process():
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    assert subprocess.run([sys.executable, "-c", DEEP_SCHEMAS], env=environment).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"regex": "a?" * 9000},
+        {"json_schema": {"prefixItems": [{"type": "string", "pattern": "a?" * 3000}] * 3}},
+        {"json_schema": {"patternProperties": {"a?" * 9000: {}}}},
+    ],
+)
+def test_long_regexes_are_refused_before_they_take_gigabytes(given):
+    with pytest.raises(LimitError, match="18,000 characters of regular"):
+        Grammars(checkpoint(byte_level), VOCAB_SIZE, Limits()).compile(**given)
+
+
+def test_grammars_that_were_slow_to_compile_do_not_pile_up(monkeypatch):
+    clock = itertools.count(step=1.5)
+    monkeypatch.setattr("fastlook._prompt.grammar.time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    slow = Grammars(checkpoint(byte_level), VOCAB_SIZE, Limits())
+    for letter in "abcd":
+        slow.compile(regex=letter)
+    assert list(slow._matchers) == [("regex", "c"), ("regex", "d")]

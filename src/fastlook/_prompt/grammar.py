@@ -2,15 +2,19 @@
 
 import json
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fastlook._errors import GenerationError, InputError, LimitError
+from fastlook._errors import GenerationError, InputError
 from fastlook._limits import Limits
+from fastlook._prompt.formats import source_of
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -18,6 +22,9 @@ if TYPE_CHECKING:
     from fastlook._checkpoint.checkpoint import Checkpoint
 
 _CACHED_GRAMMARS = 64
+_CACHED_SECONDS = 4.0  # of compiling, which is the only sign of how much memory a grammar holds
+_SOURCE_BYTES_PER_STACK_MIB = 1024  # the deepest schemas found need a fifth of that stack
+_STACK_SIZE_LOCK = threading.Lock()
 # At most one space after a comma or a colon, and none elsewhere: a model cannot pad until its limit.
 _JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 # Pydantic writes tagged unions as oneOf, which llguidance takes only as anyOf.
@@ -80,7 +87,7 @@ class Grammars:
         self._limits = limits
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        self._matchers: OrderedDict[tuple[str, str], LLMatcher] = OrderedDict()
+        self._matchers: OrderedDict[tuple[str, str], tuple[LLMatcher, float]] = OrderedDict()
 
     def compile(
         self, json_schema: object = None, regex: object = None, choices: object = None
@@ -93,35 +100,29 @@ class Grammars:
         if len(given) > 1:
             raise InputError(f"Give only one of {' and '.join(given)}.", given[1])
         param = given[0]
-        source = _SOURCES[param](formats[param])
-        self._check_size(source, param)
+        source = source_of(param, formats[param], self._limits)
 
         key = param, source
         with self._lock:
             if key in self._matchers:
                 self._matchers.move_to_end(key)
-                return Grammar(self._matchers[key].deep_copy(), param)
-        matcher = self._new_matcher(param, source)
+                return Grammar(self._matchers[key][0].deep_copy(), param)
+        build = partial(self._new_matcher, self._shared_tokenizer(), param, source)
+        start = time.perf_counter()
+        matcher = _on_deep_stack(build, (16 + len(source) // _SOURCE_BYTES_PER_STACK_MIB) * 2**20)
         with self._lock:
-            self._matchers[key] = matcher
-            if len(self._matchers) > _CACHED_GRAMMARS:
-                self._matchers.popitem(last=False)
+            self._remember(key, matcher, time.perf_counter() - start)
             return Grammar(matcher.deep_copy(), param)
 
-    def _check_size(self, source: str, param: str) -> None:
-        try:
-            size = len(source.encode())
-        except UnicodeEncodeError:
-            raise InputError(
-                f"{param} is not valid Unicode: it has half of a surrogate pair.", param
-            ) from None
-        if size > self._limits.max_schema_bytes:
-            allowed = self._limits.max_schema_bytes
-            raise LimitError(
-                f"{param} takes {size:,} bytes, and Limits.max_schema_bytes allows {allowed:,}.", param
-            )
+    def _remember(self, key: tuple[str, str], matcher: "LLMatcher", seconds: float) -> None:
+        kept = self._matchers
+        kept[key] = matcher, seconds
+        while len(kept) > _CACHED_GRAMMARS or (
+            len(kept) > 1 and sum(cost for _, cost in kept.values()) > _CACHED_SECONDS
+        ):
+            kept.popitem(last=False)
 
-    def _new_matcher(self, param: str, source: str) -> "LLMatcher":
+    def _new_matcher(self, tokenizer: "LLTokenizer", param: str, source: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
         try:
@@ -133,7 +134,7 @@ class Grammars:
                 grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
         except ValueError as error:
             raise InputError(f"{param} cannot be used: {error}", param) from None
-        matcher = LLMatcher(self._shared_tokenizer(), grammar, log_level=0)
+        matcher = LLMatcher(tokenizer, grammar, log_level=0)
         trial = matcher.deep_copy()
         trial.compute_bitmask()  # a grammar that nothing satisfies fails only here
         if trial.is_error():
@@ -146,11 +147,17 @@ class Grammars:
         with self._lock:
             if self._tokenizer is None:
                 description = json.loads(self._backend.to_str()) | {"padding": None, "truncation": None}
+                _drop_tokens_from(self._vocab_size, description)
                 _disguise_control_tokens(description)
                 self._tokenizer = LLTokenizer(
                     json.dumps(description), n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None
                 )
             return self._tokenizer
+
+
+def _drop_tokens_from(vocab_size: int, description: dict[str, Any]) -> None:
+    """Added tokens may lie beyond the model's logits, as the original LLaVA's image token does."""
+    description["added_tokens"] = [token for token in description["added_tokens"] if token["id"] < vocab_size]
 
 
 def _disguise_control_tokens(description: dict[str, Any]) -> None:
@@ -167,36 +174,16 @@ def _disguise_control_tokens(description: dict[str, Any]) -> None:
         model["merges"] = [pair for pair in model["merges"] if names.isdisjoint((*pair, "".join(pair)))]
 
 
-def _schema_source(schema: Any) -> str:
-    try:
-        if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-            schema = schema.model_json_schema()
-        if isinstance(schema, Mapping):
-            # x-guidance would let a schema switch free whitespace back on.
-            plain = {key: value for key, value in schema.items() if key != "x-guidance"}
-            return json.dumps(plain, ensure_ascii=False, allow_nan=False)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(f"json_schema cannot be written as JSON: {error}", "json_schema") from None
-    raise InputError(
-        f"json_schema must be a dict or a Pydantic class, not {type(schema).__name__}.", "json_schema"
-    )
-
-
-def _regex_source(regex: object) -> str:
-    if not isinstance(regex, str):
-        raise InputError(f"regex must be a string, not {type(regex).__name__}.", "regex")
-    return regex
-
-
-def _choices_source(choices: object) -> str:
-    is_list = isinstance(choices, Sequence) and not isinstance(choices, str)
-    texts = list(choices) if is_list else []  # type: ignore[call-overload]
-    if not texts or not all(isinstance(text, str) and text for text in texts):
-        raise InputError("choices must be a list of one or more strings, none of them empty.", "choices")
-    return " | ".join(json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f") for text in texts)
-
-
-_SOURCES = {"json_schema": _schema_source, "regex": _regex_source, "choices": _choices_source}
+def _on_deep_stack(work: Callable[[], "LLMatcher"], stack_bytes: int) -> "LLMatcher":
+    """llguidance recurses through a schema's references, and an overflow would end the process."""
+    with ThreadPoolExecutor(1, "fastlook-grammar") as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size(stack_bytes)
+            try:
+                result = pool.submit(work)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _reason(matcher: "LLMatcher") -> str:
