@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import fastlook
 from fastlook import Limits, LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
 from fastlook._checkpoint.llava_templates import template_for
@@ -29,6 +30,7 @@ from tests.checkpoint.folders import (
     tensors_of,
 )
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
+from tests.support.command import run
 from tests.support.oracle import reference_logits
 
 BOTH = pytest.mark.parametrize("family", ["llava", "llava_next"])
@@ -223,3 +225,16 @@ def test_the_published_original_holds_the_tensors_and_sizes_of_the_hf_release(re
         assert getattr(ours.text_config, key) == getattr(theirs.text_config, key)
     assert (ours.vision_feature_layer, real_original.dtype) == (-2, torch.float16)
     assert real_original.image_config["do_pad"]
+
+
+def test_an_image_token_beyond_the_embeddings_hinders_no_format_or_tool(tmp_path):
+    folder = layouts.save_original("llava", tmp_path)
+    layouts.drop_image_token(folder)
+    with fastlook.load(folder, dtype="float32") as model:
+        assert model.generate(QUESTION, IMAGES, choices=["yes", "no"]).text in ("yes", "no")
+    IMAGES[0].save(tmp_path / "a.png")
+    (tmp_path / "rows.jsonl").write_text('{"image": "a.png", "answer": "A test."}')
+    flags = ("--to", "int4", "--calibration", tmp_path / "rows.jsonl")
+    assert run("quantize", folder, tmp_path / "int4", *flags).status == 0
+    judged = run("eval", folder, "--against", tmp_path / "int4", "--data", tmp_path / "rows.jsonl")
+    assert judged.status == 0

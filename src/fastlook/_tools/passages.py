@@ -27,7 +27,10 @@ class Passage:
 def embed_passage(runner: Runner, prompt: Prompt, answer: Sequence[int]) -> Passage:
     """The runner must be idle."""
     fed, embedding = list(answer[:-1]), runner.decoder.embedding
-    hidden = embedding[torch.tensor(prompt.token_ids + fed, device=embedding.device)].cpu()
+    ids = torch.tensor(prompt.token_ids + fed)
+    for image in prompt.images:
+        ids[image.rows] = 0  # features replace these rows, and the image token may have no embedding
+    hidden = embedding[ids.to(embedding.device)].cpu()
     later = np.broadcast_to(prompt.positions.max() + 1 + np.arange(len(fed)), (3, len(fed)))
     positions = torch.tensor(
         np.concatenate((prompt.positions, later), axis=1), dtype=torch.int32
