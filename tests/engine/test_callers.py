@@ -6,8 +6,9 @@ import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 
 from fastlook import Answer, GenerationError, InputError
 from tests.engine.harness import (
@@ -240,3 +241,48 @@ def test_a_forked_process_is_refused_rather_than_left_waiting(model):
         finally:
             os._exit(0 if refused else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def refilled(kind, pictures, folder):
+    """Yields each picture through one object, or through one that is closed straight after."""
+    pictures[0].save(folder / "pages.tif", save_all=True, append_images=pictures[1:])
+    buffer = np.zeros((20, 30, 3), np.uint8)
+    for picture, frame in zip(
+        pictures, ImageSequence.Iterator(Image.open(folder / "pages.tif")), strict=False
+    ):
+        buffer[:] = picture
+        picture.copy().save(path := folder / "one.png")
+        with Image.open(path) as opened, path.open("rb") as file:
+            yield {"frame": frame, "array": buffer, "opened": opened, "file": file}[kind]
+
+
+@pytest.mark.filterwarnings("ignore:.*has 6 pages")
+@pytest.mark.parametrize("kind", ["frame", "array", "opened", "file"])
+def test_an_iterator_may_reuse_or_close_an_image_that_it_has_yielded(model, kind, tmp_path, monkeypatch):
+    pictures = [random_image(30, 20, seed) for seed in range(6)]
+    asked = {"max_tokens": 1, "logprobs": 0}
+
+    def scores(answers):
+        return [answer.logprobs[0].logprob for answer in answers]
+
+    wanted = scores(model.generate("Hi", picture, **asked) for picture in pictures)
+    together = scores([model.generate("Hi", pictures[:2], **asked)])
+    assert len({round(score, 3) for score in wanted}) == 6
+    two = itertools.islice(refilled(kind, pictures, tmp_path), 2)
+    assert scores([model.generate("Hi", two, **asked)]) == pytest.approx(together, abs=1e-4)
+
+    exhausted, begin = threading.Event(), model._begin
+    monkeypatch.setattr(model, "_begin", lambda request: exhausted.wait(PATIENCE) and begin(request))
+
+    def requests():
+        for image in refilled(kind, pictures, tmp_path):
+            yield {"prompt": [{"role": "user", "content": [{"image": image}, "Hi"]}], **asked}
+        exhausted.set()
+
+    assert scores(model.generate_many(requests())) == pytest.approx(wanted, abs=1e-4)
+
+
+def test_an_iterators_bad_image_fails_only_its_own_request(model):
+    images = (np.zeros((9, 9, 9)), np.zeros((9, 9, 3)))
+    bad, good = model.generate_each(QUICK | {"images": image} for image in images)
+    assert isinstance(bad, InputError) and "shape" in str(bad) and isinstance(good, Answer)

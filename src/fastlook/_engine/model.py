@@ -22,6 +22,7 @@ from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, InputError
 from fastlook._limits import Limits
 from fastlook._media.reading import ImageSource
+from fastlook._media.snapshots import snapshot
 from fastlook._models.family import Family
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
@@ -140,9 +141,16 @@ class Model:
     def _outcomes(self, requests: Iterable[Mapping[str, Any]]) -> Generator[Outcome, None, None]:
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
             raise InputError("requests must be a list of dicts, or any iterable of them.", "requests")
-        # Copied as they are read: they begin later, and a generator may refill one dict.
-        copies = (dict(request) if isinstance(request, Mapping) else request for request in requests)
+        # They begin later, and by then an iterator may have refilled its dict, its messages and its images.
+        copy = dict if isinstance(requests, list | tuple) else self._snapshot
+        copies = (copy(request) if isinstance(request, Mapping) else request for request in requests)
         return outcomes_in_order(copies, self._begin, self._window)
+
+    def _snapshot(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            name: snapshot(value, self.limits) if name in ("prompt", "images") else value
+            for name, value in request.items()
+        }
 
     def _begin(self, request: Mapping[str, Any]) -> Stream:
         if not isinstance(request, Mapping) or "prompt" not in request:

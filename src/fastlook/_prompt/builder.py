@@ -11,6 +11,7 @@ from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.cache import PictureReader
 from fastlook._media.picture import Picture
+from fastlook._media.snapshots import snapshot
 from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.fitting import fit_images, tightest
@@ -59,7 +60,7 @@ class PromptBuilder:
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Prompt:
         """Raises `InputError` for anything that the model cannot be asked."""
-        sources = _as_list(images)
+        sources = _as_list(snapshot(images, self._limits) if _is_iterator(images) else images)
         if raw:
             if tools:
                 raise InputError("tools need the chat template, so they cannot go with raw=True.", "tools")
@@ -157,11 +158,14 @@ class PromptBuilder:
         )
 
 
+def _is_iterator(images: object) -> bool:
+    return isinstance(images, Iterator) and not hasattr(images, "read")  # files iterate too
+
+
 def _as_list(images: object) -> list[Any]:
     if images is None:
         return []
-    is_many = isinstance(images, list | tuple | Iterator) and not hasattr(images, "read")  # files iterate too
-    sources = list(images) if is_many else [images]  # type: ignore[call-overload]
+    sources = list(images) if isinstance(images, list | tuple) else [images]
     if any(source is None for source in sources):
         raise InputError("images holds None. Give a path, URL, bytes or PIL image for each.", "images")
     return sources
