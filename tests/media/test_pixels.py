@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from fastlook import read_image
 from tests.media.pictures import FIXTURES, as_stored, distance, encode, exif_of, png, upright
@@ -207,3 +207,21 @@ def test_every_mode_shows_its_colours(mode, rgba):
     assert result is not image
     assert (result.mode, result.size) == ("RGB", image.size)
     assert np.abs(np.asarray(result).astype(float) - expected).max() <= slack
+
+
+@pytest.mark.parametrize("mode", ["L", "RGBA"])
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_a_turned_tiff_that_pillow_opened_by_name(mode, orientation, tmp_path):
+    as_stored(upright(), orientation).convert(mode).save(
+        path := tmp_path / "scan.tif", exif=exif_of(orientation)
+    )
+    with Image.open(path) as opened:
+        assert np.array_equal(read_image(opened), read_image(path))
+        assert opened.filename == str(path)
+
+
+def test_megabytes_of_text_do_not_spoil_a_png():
+    history = PngImagePlugin.PngInfo()
+    history.add_itxt("XML:com.adobe.xmp", "<li/>" * 400_000, zip=True)
+    Image.fromarray(upright()).save(file := io.BytesIO(), "PNG", pnginfo=history)
+    assert np.array_equal(read_image(file), upright())

@@ -60,6 +60,16 @@ def open_raster(data: bytes, format_name: str) -> ImageFile.ImageFile:
     return opener(io.BytesIO(data))
 
 
+def without_png_text(data: bytes) -> bytes:
+    kept, start = bytearray(data[:8]), 8
+    while start < len(data):
+        end = start + 12 + int.from_bytes(data[start : start + 4], "big")
+        if data[start + 4 : start + 8] not in (b"tEXt", b"zTXt", b"iTXt"):
+            kept += data[start:end]
+        start = end
+    return bytes(kept)
+
+
 def page_frames(image: Image.Image) -> list[int]:
     """The frames that are pages. Only a TIFF has several, and its thumbnails and masks do not count."""
     if image.format != "TIFF" or not getattr(image, "is_animated", False):

@@ -28,7 +28,7 @@ _GREY = ("1", "L", "LA")
 def normalize(image: Image.Image) -> Image.Image:
     """Decodes `image` and leaves it unchanged. One that needs nothing done comes back itself."""
     key = _transparent_key(image)
-    image.load()
+    _load(image)
     turn, profile = _turn(image), image.info.get("icc_profile")
     colour, alpha = _split(image, key)
     result = _to_srgb(colour, profile)
@@ -48,6 +48,19 @@ def to_eight_bits(values: NDArray[Any], white: float | None = None) -> NDArray[n
         white = 1 if values.dtype.kind == "f" and top < 2 else 255 if top < 256 else max(65535, top)
     scaled *= 255 / white
     return np.rint(scaled.clip(0, 255, out=scaled), out=scaled).astype(np.uint8)
+
+
+def _load(image: Image.Image) -> None:
+    """Pillow scrambles a turned TIFF if it maps the file, which it does only when it knows the name."""
+    name = getattr(image, "filename", "")
+    if image.format != "TIFF" or not name:
+        image.load()
+        return
+    vars(image)["filename"] = ""
+    try:
+        image.load()
+    finally:
+        vars(image)["filename"] = name
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:

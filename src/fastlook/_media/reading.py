@@ -88,11 +88,21 @@ def decode(source: Encoded | Image.Image, page: int | None, limits: Limits) -> D
         if format_name == "HEIC":
             check_page(page or 1, 1, source.label)
             return Decoded(normalize(heic.decode(source, limits)), 1, source.label)
-        image = formats.open_raster(source.data, format_name)
-        pages = _turn_to(image, page or 1, source.label)
-        check_pixels(*image.size, source.label, limits)
-        formats.allocate(image)
-        return Decoded(normalize(image), pages, source.label)
+        try:
+            return _decode_raster(source, format_name, page, limits)
+        except ValueError as error:  # editors write megabytes of history, which Pillow refuses
+            if format_name != "PNG" or "MAX_TEXT" not in str(error):
+                raise
+        bare = Encoded(formats.without_png_text(source.data), source.label)
+        return _decode_raster(bare, format_name, page, limits)
+
+
+def _decode_raster(source: Encoded, format_name: str, page: int | None, limits: Limits) -> Decoded:
+    image = formats.open_raster(source.data, format_name)
+    pages = _turn_to(image, page or 1, source.label)
+    check_pixels(*image.size, source.label, limits)
+    formats.allocate(image)
+    return Decoded(normalize(image), pages, source.label)
 
 
 def warn_of_other_pages(label: str, pages: int) -> None:
