@@ -148,7 +148,7 @@ def test_a_disk_without_room_is_found_at_the_start(tmp_path):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("kind", ["int4", "int8", "fp8"])
-def test_weights_that_are_not_finite_are_not_saved(kind, value, tmp_path):
+def test_weights_that_are_not_finite_are_neither_saved_nor_run(kind, value, tmp_path):
     source = shutil.copytree(tiny_checkpoint("llama"), tmp_path / "source")
     tensors = {name: tensor.clone() for name, tensor in load_file(source / "model.safetensors").items()}
     tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = value
@@ -156,6 +156,11 @@ def test_weights_that_are_not_finite_are_not_saved(kind, value, tmp_path):
     with pytest.raises(LoadError, match=r"up_proj.*not finite"):
         save(source, tmp_path / "out", Scheme(kind))
     assert list(tmp_path.iterdir()) == [source]
+    with (
+        fastlook.load(source, quantize=kind) as model,
+        pytest.raises(fastlook.GenerationError, match="finite"),
+    ):
+        model.generate("Hi", max_tokens=1)
 
 
 def test_the_command_fills_an_empty_folder_and_never_overwrites(command, tmp_path):

@@ -37,6 +37,7 @@ def fit_grid(groups: Tensor, bits: int) -> Grid:
     """
     low, high = groups.amin(-1, keepdim=True).clamp_(max=0), groups.amax(-1, keepdim=True).clamp_(min=0)
     steps = torch.maximum(high, -low) / 127 if bits == 8 else (high - low) / 15
+    steps.masked_fill_(steps.isinf(), torch.nan)  # a clamp would hide a damaged weight from every later check
     scales = as_stored(steps.clamp_(_HALF.tiny, _HALF.max))
     zeros = torch.full_like(scales, 128) if bits == 8 else (low.abs() / scales).round_().clamp_(max=15)
     return Grid(scales, zeros, bits)
