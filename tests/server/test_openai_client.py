@@ -143,6 +143,11 @@ def test_a_tool_with_no_parameters_gets_an_empty_object(client, ask):
     assert calls_of(completion.choices[0]) == [("ring", {})]
 
 
+def test_a_stop_string_does_not_cut_a_required_call(client):
+    (choice,) = chat(client, tools=TOOLS[:1], tool_choice="required", stop="val").choices
+    assert calls_of(choice)[0][1]["value"] in ("red", "blue")
+
+
 def test_a_call_that_is_cut_short_says_so(client):
     completion = chat(client, tools=TOOLS, tool_choice="required", max_tokens=34)
     assert completion.choices[0].finish_reason == "length"

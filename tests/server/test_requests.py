@@ -241,3 +241,8 @@ def test_no_value_in_any_field_is_a_server_error(http, path, value):
 def test_the_request_that_is_mutated_is_valid(http):
     response = http.post(CHAT, json=EVERY_FIELD | {"max_tokens": 2})
     assert events(response.text)[-1]["usage"]["completion_tokens"] == 4
+
+
+@pytest.mark.parametrize("messages", [[{}] * 20_001, [{"role": "user", "content": ["a"] * 20_000}]])
+def test_an_endless_conversation_is_refused_before_it_is_validated(http, messages):
+    assert error_of(http.post(CHAT, json={"messages": messages}), 413)["param"] == "messages"

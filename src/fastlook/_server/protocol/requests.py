@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from fastlook._errors import InputError
+from fastlook._errors import InputError, LimitError
 
+_MOST_ITEMS = 20_000
 # Fields of OpenAI's that cannot be honoured: the values that ask for nothing, and the reason.
 _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "audio": ((), "Answers are text."),
@@ -20,6 +21,24 @@ _UNSUPPORTED: dict[str, tuple[tuple[Any, ...], str]] = {
     "suffix": (("",), "Text is only continued at its end."),
     "best_of": ((1,), "Use n."),
 }
+
+
+def _check_length(messages: Any) -> None:
+    """Before validation, which takes seconds for such a list and would stall every other client."""
+    if not isinstance(messages, list):
+        return
+    lists = (
+        value
+        for message in messages[:_MOST_ITEMS]
+        if isinstance(message, dict)
+        for value in (message.get("content"), message.get("tool_calls"))
+        if isinstance(value, list)
+    )
+    if len(messages) + sum(map(len, lists)) > _MOST_ITEMS:
+        raise LimitError(
+            f"messages holds more than {_MOST_ITEMS:,} messages, parts and tool calls. Send fewer.",
+            "messages",
+        )
 
 
 def _listed(value: Any) -> Any:
@@ -145,6 +164,7 @@ class CommonRequest(Fields):
         for name, (harmless, reason) in _UNSUPPORTED.items():
             if data.get(name) is not None and data[name] not in harmless:
                 raise InputError(f"{name} is not supported. {reason}", name)
+        _check_length(data.get("messages"))
         try:
             return cls.model_validate(data)
         except ValidationError as error:

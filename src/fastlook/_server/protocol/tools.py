@@ -36,6 +36,7 @@ def offer_tools(
     calls = [_call_schema(function) for function in functions]
     if forced:
         options["json_schema"] = {"anyOf": calls}
+        options["stop"] = None  # stop strings are for content, and would cut the arguments
         return ForcedCall
     if isinstance(wanted := options.get("json_schema"), dict):
         options["json_schema"] = {"anyOf": [*calls, _embedded(wanted, "answer")]}
