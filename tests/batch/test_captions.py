@@ -44,3 +44,15 @@ def test_a_caption_that_cannot_be_written_fails_the_run_but_loses_no_answer():
     result = batch("in", "--overwrite-captions")
     assert result.status == 3 and "Cannot write" in result.err
     assert all(column("text")) and list(captions()) == ["b.txt"]
+
+
+def test_a_caption_takes_the_place_of_no_other_caption():
+    make_images("a.jpg", "a.png", "a.jpg.webp")
+    batch("in", "--overwrite-captions")
+    assert {path.name for path in Path("in").glob("*.txt")} == {"a.jpg.txt", "a.png.txt", "a.jpg.webp.txt"}
+
+
+def test_a_caption_never_replaces_the_results():
+    make_images("a.png")
+    assert batch("in", "--overwrite-captions", output="in/a.txt").status == 3
+    assert column("image", "in/a.txt") == ["in/a.png"]

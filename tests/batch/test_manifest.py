@@ -36,6 +36,8 @@ def test_a_legacy_encoding_is_read_with_a_warning():
         PLAIN.replace("image", "File Name"),
         PLAIN.replace("\n", ",,\n"),
         "Images of March,,\n,,\n\n" + PLAIN.replace("\nb", "\n,,\n\nb") + " , ,\n",
+        "File,export 2024\n\n" + PLAIN,
+        "Prompt,Describe the product\n" + PLAIN,
         PLAIN.replace("\nb", "\nimage,prompt,id\nb"),
         'sep=;\nimage;prompt;id\na.jpg;"Café, or; tea?";1\nb.jpg;;2',
         "id\timage\tprompt\n1\ta.jpg\tCafé, or; tea?\n2\tb.jpg\n",
@@ -43,6 +45,11 @@ def test_a_legacy_encoding_is_read_with_a_warning():
 )
 def test_spreadsheet_habits(content):
     assert rows(content) == ROWS
+
+
+def test_a_cell_that_reads_like_a_header_stays_data():
+    assert rows("file,kind\na.jpg,image\n") == [("a.jpg", None, {"kind": "image"})]
+    assert rows("Prompt,Describe it\nimage,sku\na.jpg,7\n") == [("a.jpg", None, {"sku": "7"})]
 
 
 def test_unusual_cells_survive():

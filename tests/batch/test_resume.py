@@ -159,3 +159,23 @@ def test_a_later_format_is_refused():
     make_images("a.png")
     OUT.write_text('{"fastlook": {"format": 2}}\n')
     assert "has format 2" in batch().err
+
+
+def test_retrying_keeps_the_errors_of_another_input_and_drops_those_of_files_that_are_gone():
+    make_images("p/bad.png", "p/gone.png", "q/a.png")
+    for name in ("bad", "gone"):
+        Path(f"in/p/{name}.png").write_bytes(b"junk")
+    batch("in/p")
+    Path("in/p/gone.png").unlink()
+    assert batch("in/q", "--retry-errors").status == 0
+    assert column("image") == ["in/p/bad.png", "in/q/a.png"]
+
+
+def test_an_answer_that_is_matched_by_name_alone_is_warned_of(monkeypatch):
+    make_images("a.png")
+    batch()
+    assert "no longer where" not in batch().err
+    Path("elsewhere").mkdir()
+    Path("in").rename("elsewhere/in")
+    monkeypatch.chdir("elsewhere")
+    assert "no longer where it was: 1." in batch(output="../out.jsonl").err

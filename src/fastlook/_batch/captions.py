@@ -1,7 +1,9 @@
 """The .txt files that training tools look for beside images."""
 
+import errno
 import os
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 from fastlook._batch.ledger import Ledger
@@ -11,9 +13,10 @@ from fastlook._errors import FastlookWarning
 
 
 class Captions:
-    def __init__(self, ledger: Ledger, *, overwrite: bool) -> None:
+    def __init__(self, ledger: Ledger, results: Path, *, overwrite: bool) -> None:
         self.failed = 0
         self._ledger = ledger
+        self._results = results
         self._overwrite = overwrite
         self._warned: set[str] = set()
 
@@ -24,6 +27,8 @@ class Captions:
         try:
             if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
                 return
+            if path.exists() and path.samefile(self._results):
+                raise FileExistsError(errno.EEXIST, "it holds the results")
             if os.path.lexists(path) and not self._overwrite:
                 self._warn("kept", f"{path} exists, so it is kept. --overwrite-captions replaces captions.")
                 return
@@ -45,7 +50,10 @@ class Captions:
             return None
         if task.pages > 1:
             return image.with_name(f"{image.name}.page{task.page}.txt")
-        if self._ledger.shares_stem(task):
+        shorter = replace(task, source=str(image.with_suffix("")))  # a.jpg, whose caption may be a.jpg.txt
+        if self._ledger.shares_stem(task) or (
+            Path(shorter.source).is_file() and self._ledger.shares_stem(shorter)
+        ):
             name = f"{image.name}.txt"
             self._warn(
                 "stem", f"{task.image} would share {image.stem}.txt with another image, and gets {name}."

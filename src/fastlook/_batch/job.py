@@ -1,5 +1,6 @@
 """A batch job from start to end: list the inputs, take stock of earlier results, and answer the rest."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from fastlook._batch.results import ResultsFile
 from fastlook._batch.settings import describe_settings, first_difference
 from fastlook._batch.task import Outcome, Task
 from fastlook._engine.options import Options
-from fastlook._errors import InputError
+from fastlook._errors import FastlookWarning, InputError
 
 Answerer = Callable[[Iterable[Task]], Iterator[tuple[Task, Outcome]]]
 
@@ -51,20 +52,20 @@ def run_job(job: Job, report: Callable[[Tally], None] = lambda _: None) -> Tally
     """`report` is called once the model is ready, and after each line. No model is loaded if none is due."""
     settings = describe_settings(job.prompt, job.loading, job.options)
     with ResultsFile(job.output) as results, closing(Ledger(_tasks(job), results.folder)) as ledger:
-        tally, drop_errors = _take_stock(job, settings, results, ledger)
+        tally, retried = _take_stock(job, settings, results, ledger)
         captions = None
         if job.captions or job.overwrite_captions:
-            captions = Captions(ledger, overwrite=job.overwrite_captions)
+            captions = Captions(ledger, job.output, overwrite=job.overwrite_captions)
             for task, offset in ledger.answered():  # a kill may have come between a line and its caption
                 captions.write(task, results.read_at(offset)["text"])
         if tally.done == tally.total:
-            results.start_writing(drop_errors=drop_errors)
+            results.start_writing(without=retried)
         else:
             with _answerer(job, tally.total - tally.done) as answer:
                 report(tally)
                 for task, outcome in answer(ledger.waiting()):
                     if tally.done == tally.resumed:  # only now is it sure that the model works
-                        results.start_writing(drop_errors=drop_errors)
+                        results.start_writing(without=retried)
                     results.append(make_line(task, outcome, settings, results.folder))
                     tally.done += 1
                     if "error" in outcome:
@@ -90,15 +91,18 @@ def _tasks(job: Job) -> Iterator[Task]:
 
 def _take_stock(
     job: Job, settings: dict[str, Any], results: ResultsFile, ledger: Ledger
-) -> tuple[Tally, bool]:
-    """Also says whether there are error lines to drop."""
-    drop_errors = False
+) -> tuple[Tally, Callable[[Line], bool] | None]:
+    """Also gives the test for the lines to remove, if there are any."""
+    any_retried = False
+
+    def is_retried(line: Line) -> bool:
+        return job.retry_errors and "error" in line and not ledger.is_of_another_input(line)
 
     def lines_to_keep() -> Iterator[tuple[int, Line]]:
-        nonlocal drop_errors
+        nonlocal any_retried
         for offset, line in results.read():
-            if job.retry_errors and "error" in line:
-                drop_errors = True
+            if is_retried(line):
+                any_retried = True
             elif difference := first_difference(line["fastlook"]["settings"], settings):
                 raise _mixing(results, difference)
             else:
@@ -107,7 +111,16 @@ def _take_stock(
     strays = ledger.tick_off(lines_to_keep())
     if task := ledger.task_with_changed_prompt():
         raise _mixing(results, f"the prompt for {task.image} has changed")
-    return Tally(ledger.total, ledger.done, ledger.failed, ledger.done, strays), drop_errors
+    if ledger.known_by_name:
+        warnings.warn(
+            f"Lines whose image is no longer where it was: {ledger.known_by_name}. They are kept for the "
+            "inputs of the same names. If those are other pictures, choose another --output.",
+            FastlookWarning,
+            stacklevel=2,
+        )
+    return Tally(
+        ledger.total, ledger.done, ledger.failed, ledger.done, strays
+    ), is_retried if any_retried else None
 
 
 def _mixing(results: ResultsFile, difference: str) -> InputError:

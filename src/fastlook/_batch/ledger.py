@@ -27,6 +27,7 @@ CREATE TABLE unmatched (known_by, file, page, prompt, offset, failed);
 class Ledger:
     def __init__(self, tasks: Iterable[Task], results_folder: Path) -> None:
         self._folder = results_folder
+        self.known_by_name = 0  # answers that were given to a file at another path than their own
         self._db = sqlite3.connect("")  # an unnamed file, which even a kill does not leave behind
         self._db.executescript(_SCHEMA)
         self._db.executemany("INSERT INTO task VALUES (?,?,?,?,?,?,?,?,?,NULL,0)", map(self._entry, tasks))
@@ -46,12 +47,20 @@ class Ledger:
             source, image, page, prompt, columns = _keys(line)
             known_by, file = ("source", source) if by_source else ("image", image)
             entry = (known_by, file, page, prompt, offset, "error" in line)
+            if not by_source and "error" not in line:
+                moved = "SELECT EXISTS (SELECT 1 FROM task WHERE image = ? AND source != ?)"
+                self.known_by_name += self._number(moved, image, source)
             if not self._claim(*entry, columns=columns):
                 self._db.execute("INSERT INTO unmatched VALUES (?,?,?,?,?,?)", entry)
         for rowid, *entry_left in self._db.execute("SELECT rowid, * FROM unmatched"):
             if self._claim(*entry_left):
                 self._db.execute("DELETE FROM unmatched WHERE rowid = ?", (rowid,))
         return self._number("SELECT count(*) FROM unmatched")
+
+    def is_of_another_input(self, line: Line) -> bool:
+        """Whether the line's file exists, and no task reads it."""
+        query = "SELECT EXISTS (SELECT 1 FROM task WHERE source = ?)"
+        return source_exists(line, self._folder) and not self._number(query, _keys(line)[0])
 
     def task_with_changed_prompt(self) -> Task | None:
         """A waiting task whose page has a line for a prompt that the input no longer asks of it."""

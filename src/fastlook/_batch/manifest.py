@@ -126,16 +126,32 @@ def _table_records(head: list[str], rest: Iterable[str]) -> Iterator[_Record]:
 
 
 def _find_header(head: list[str]) -> tuple[int, str]:
-    """The number of lines above the header, and the delimiter that shows the most columns in it."""
+    """The number of lines above the header, and its delimiter."""
+    found: tuple[int, str] | None = None
+    above: set[int] = set()
     for index, line in enumerate(head):
-        widths = {}
-        for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            if any(_plain(cell) in (*_IMAGE_NAMES, "prompt") for cell in cells):
-                widths[delimiter] = len(cells)
-        if widths:
-            return index, max(widths, key=widths.__getitem__)
-    raise InputError("found no header row. Add one that names the columns, as in: image,prompt")
+        if not line.strip(_DELIMITERS + " \r\n"):
+            continue
+        delimiter, known = _known_columns(line)
+        # A title such as "File,export 2024" gives way to a header just below it.
+        if found and not (len(known) > len(above) or known >= above):
+            break
+        if known:
+            found, above = (index, delimiter), known
+    if found is None:
+        raise InputError("found no header row. Add one that names the columns, as in: image,prompt")
+    return found
+
+
+def _known_columns(line: str) -> tuple[str, set[int]]:
+    """Where the line names an image or prompt column, under the delimiter that shows the most cells."""
+    best: tuple[int, str, set[int]] = 0, ",", set()
+    for delimiter in _DELIMITERS:
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        known = {place for place, cell in enumerate(cells) if _plain(cell) in (*_IMAGE_NAMES, "prompt")}
+        if known and len(cells) > best[0]:
+            best = len(cells), delimiter, known
+    return best[1:]
 
 
 def _column_names(header: list[str]) -> list[str]:

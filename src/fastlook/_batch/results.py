@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO, Self
@@ -66,10 +66,10 @@ class ResultsFile:
             file.seek(offset)
             return parse_json(file.readline())
 
-    def start_writing(self, *, drop_errors: bool) -> None:
-        """Call this once `read` is exhausted."""
-        if drop_errors:
-            self._rewrite_without_errors()
+    def start_writing(self, without: Callable[[Line], bool] | None) -> None:
+        """Call this once `read` is exhausted. `without` tells which lines to remove first."""
+        if without:
+            self._rewrite(without)
         self._file = file = self._cleanup.enter_context(self._path.open("a+b"))
         if file.seek(0, os.SEEK_END) > self._whole_bytes:
             file.truncate(self._whole_bytes)
@@ -109,10 +109,10 @@ class ResultsFile:
             )
         return value
 
-    def _rewrite_without_errors(self) -> None:
+    def _rewrite(self, without: Callable[[Line], bool]) -> None:
         draft = self._beside("part")
         with draft.open("wb") as file:
-            file.writelines(encode_json(line) + b"\n" for _, line in self.read() if "error" not in line)
+            file.writelines(encode_json(line) + b"\n" for _, line in self.read() if not without(line))
             file.flush()
             os.fsync(file.fileno())
             self._whole_bytes = file.tell()
