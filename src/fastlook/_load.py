@@ -12,9 +12,7 @@ from fastlook._engine.options import DEFAULT_MODEL
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError
 from fastlook._limits import Limits
-from fastlook._models.registry import FAMILIES
-
-_SPEECH = "higgs_audio_v2"
+from fastlook._models.registry import FAMILIES, SPEECH_MODEL
 
 
 def load(
@@ -62,8 +60,8 @@ def load(
         from fastlook._parallel.loading import load_parallel
 
         return load_parallel(ranks, places, options, device, limits)
-    checkpoint = open_checkpoint(**places, model_types=(*FAMILIES, _SPEECH))
-    if checkpoint.config.model_type == _SPEECH:
+    checkpoint = open_checkpoint(**places, model_types=(*FAMILIES, SPEECH_MODEL))
+    if checkpoint.config.model_type == SPEECH_MODEL:
         if modes:
             raise InputError(f"{modes[0]} does not apply to a speech model. Leave it out.", modes[0])
         from fastlook._speech.loading import load_speech

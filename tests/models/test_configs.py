@@ -2,17 +2,19 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._errors import LoadError
 from fastlook._models import registry
 from fastlook._models.registry import family_of
 from tests.models.loading import described
-from tests.support.checkpoints import FAMILIES
+from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 
 LLAMA3 = {
     "factor": 32.0,
@@ -98,3 +100,15 @@ def test_what_cannot_run_is_refused_by_name(config, images, message):
 def test_families_import_nothing_of_transformers():
     program = "import sys, fastlook._models.registry; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "smolvlm"])
+def test_an_image_setting_of_the_wrong_kind_is_a_load_error(kind):
+    checkpoint = open_checkpoint(tiny_checkpoint(kind))
+    with pytest.raises(LoadError, match="preprocessor_config"):
+        family_of(replace(checkpoint, image_config={"size": 224}))
+
+
+def test_a_count_of_zero_is_refused_by_name():
+    with pytest.raises(LoadError, match="num_key_value_heads=0"):
+        family_of(described({"model_type": "llama", "num_key_value_heads": 0}))

@@ -94,6 +94,7 @@ def test_max_seconds_is_quiet_and_a_full_context_warns(speaker, folder):
     whole = speaker.speak("The rain is over.", **GREEDY).samples
     assert len(speaker.speak("The rain is over.", max_seconds=0.12, **GREEDY).samples) == 3 * FRAME_SAMPLES
     assert len(whole) > 3 * FRAME_SAMPLES
+    assert len(speaker.speak("The rain is over.", max_seconds=10**400, **GREEDY).samples) == len(whole)
     context = len(speaker._prompts.build("The rain is over.")[0]) + 10
     with fastlook.load(folder, device="cpu", dtype="float32", context=context) as small:
         with pytest.warns(FastlookWarning, match="cut off"):
@@ -123,6 +124,7 @@ def test_markers_in_the_text_stay_text(speaker):
         ({"redraw_repeats": 1}, "redraw_repeats"),
         ({"max_tokens": 5}, "max_tokens"),
         ({"voice": "me.wav"}, "voice"),
+        ({"voice": ("me\0.wav", "Hi.")}, "voice"),
         ({"voice": ((tiny.recording(), RATE), "")}, "voice"),
         ({"voice": (tiny.recording(), "Hi.")}, "voice"),
         ({"voice": ((tiny.recording(), 0), "Hi.")}, "voice"),

@@ -17,6 +17,7 @@ from fastlook._models.families import (
 from fastlook._models.family import Family
 from fastlook._models.text_models import TEXT_MODELS
 
+SPEECH_MODEL = "higgs_audio_v2"
 FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "llava": llava.family,
     "llava_next": llava_next.family,
@@ -32,9 +33,19 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
 
 def family_of(checkpoint: Checkpoint) -> Family:
     model_type = checkpoint.config.model_type
+    if model_type == SPEECH_MODEL:
+        raise LoadError(
+            f"{checkpoint.name} is a speech model. Use load, speak or serve, which can quantize it."
+        )
     if model_type not in FAMILIES:
         raise LoadError(
             f"{checkpoint.name} has model_type {model_type!r}, which is not supported. "
             f"fastlook runs: {', '.join(FAMILIES)}."
         )
-    return FAMILIES[model_type](checkpoint)
+    try:
+        return FAMILIES[model_type](checkpoint)
+    except (AttributeError, KeyError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise LoadError(
+            f"config.json or preprocessor_config.json of {checkpoint.name} holds a value of the wrong kind "
+            f"({error!r}). Compare them with its base model's."
+        ) from error

@@ -9,6 +9,11 @@ from fastlook._errors import LoadError
 from fastlook._models.decoder_config import DecoderConfig
 from fastlook._models.rotary import read_rotary
 
+_COUNTS = (
+    *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
+
 
 def _llama(base: DecoderConfig, text: Any) -> DecoderConfig:
     return replace(
@@ -55,6 +60,9 @@ def read_decoder(checkpoint: Checkpoint, kind: str | None = None) -> DecoderConf
         raise LoadError(
             f"{checkpoint.name} sets hidden_act={text.hidden_act!r}; fastlook's decoder runs 'silu'."
         )
+    for name in _COUNTS:
+        if not (count := getattr(text, name)) > 0:
+            raise LoadError(f"config.json of {checkpoint.name} sets {name}={count}, which must be above 0.")
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     base = DecoderConfig(
         vocab_size=text.vocab_size,

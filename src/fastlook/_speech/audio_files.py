@@ -59,6 +59,8 @@ def read_recording(recording: Recording) -> Sound:
 def _read_file(recording: str | PathLike[str] | bytes) -> tuple[np.ndarray, int]:
     soundfile = import_extra("soundfile")
     label = "The recording" if isinstance(recording, bytes) else f"The recording {str(recording)!r:.200}"
+    if not isinstance(recording, bytes) and "\0" in str(recording):
+        raise InputError(f"{label} cannot be read: no file has such a name.", "voice")
     try:
         with (
             io.BytesIO(recording) if isinstance(recording, bytes) else Path(recording).open("rb") as file,

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from numbers import Real
-from typing import Any, NoReturn, Self, TypedDict, TypeVar, Unpack
+from typing import Any, NoReturn, Self, TypedDict, TypeVar, Unpack, cast
 
 import torch
 
@@ -173,13 +173,15 @@ class SpeechModel:
             raise InputError(f"There is no option {name!r}. The options are {', '.join(known)}.", name)
         given = {name: value for name, value in options.items() if value is not None}
         seconds, redraw = given.get("max_seconds", math.inf), given.get("redraw_repeats", True)
-        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not float(seconds) > 0:
+        if isinstance(seconds, bool) or not isinstance(seconds, Real) or not cast(float, seconds) > 0:
             raise InputError(f"max_seconds must be a number above 0, not {seconds!r}.", "max_seconds")
         if not isinstance(redraw, bool):
             raise InputError(f"redraw_repeats must be True or False, not {redraw!r}.", "redraw_repeats")
         asked = {name: given.get(name) for name in _SAMPLING}
         chosen = read_settings(asked, self._defaults, self._books.size).sampling
-        return Draws(chosen.temperature, chosen.top_k, chosen.top_p, chosen.seed, redraw), float(seconds)
+        return Draws(chosen.temperature, chosen.top_k, chosen.top_p, chosen.seed, redraw), min(
+            cast(float, seconds), 1e9
+        )
 
     def _submit(self, work: Callable[[], T]) -> Future[T]:
         def guarded() -> T:

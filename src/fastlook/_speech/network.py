@@ -11,6 +11,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
 from fastlook._models.decoder import Decoder, Layer, load_decoder
 from fastlook._models.decoder_config import DecoderConfig
+from fastlook._models.registry import SPEECH_MODEL
 from fastlook._models.text_models import read_decoder
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear, Norm
@@ -32,7 +33,7 @@ class Network:
 
 def read_shapes(checkpoint: Checkpoint) -> tuple[DecoderConfig, Codebooks]:
     config = checkpoint.config
-    if config.model_type != "higgs_audio_v2":
+    if config.model_type != SPEECH_MODEL:
         raise LoadError(f"{checkpoint.name} cannot speak. Speech needs a Higgs Audio v2 model.")
     books = Codebooks(
         config.num_codebooks, config.codebook_size, config.audio_stream_bos_id, config.audio_stream_eos_id
