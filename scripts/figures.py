@@ -1,4 +1,4 @@
-"""Runs every `fastlook bench` behind the docs' figures, into docs/figures, and draws the chart."""
+"""Measures every speed and accuracy figure of docs/benchmarks.md, into docs/figures, and draws the chart."""
 
 import argparse
 import os
@@ -31,6 +31,12 @@ GPU_RUNS = {
 ON_CPU = "--model HuggingFaceTB/SmolVLM-256M-Instruct --device cpu --peer transformers-eager"
 CPU_RUNS = {"cpu-bf16": ON_CPU} | {f"cpu-{kind}": f"{ON_CPU} --quantize {kind}" for kind in ("int8", "int4")}
 RUNS = GPU_RUNS | CPU_RUNS
+# These need a GPU too, and print text.
+REPORTS = {
+    "speculation": "scripts/speculation.py cost",
+    "graph-runner": "examples/graph_runner.py",
+    "accuracy": "-m pytest -qs tests/gpu/test_full_size.py",
+}
 CHARTED = ("int4", "int8", "fp8", "bf16")
 
 
@@ -41,12 +47,12 @@ def measure(names: list[str]) -> list[str]:
     with tempfile.TemporaryDirectory() as scratch:
         environment = os.environ | {"FASTLOOK_CACHE": f"{scratch}/cache"}
         for name in names:
-            flags = [flag.replace("SCRATCH", scratch) for flag in RUNS[name].split()]
-            command = [sys.executable, "-m", "fastlook", "bench", "--json", *flags]
+            arguments = REPORTS.get(name) or f"-m fastlook bench --json {RUNS[name]}"
+            command = [sys.executable, *(word.replace("SCRATCH", scratch) for word in arguments.split())]
             print(f"== {name}", file=sys.stderr, flush=True)
-            run = subprocess.run(command, env=environment, stdout=subprocess.PIPE)
+            run = subprocess.run(command, cwd=DOCS.parent, env=environment, stdout=subprocess.PIPE)
             if run.stdout:
-                (DOCS / "figures" / f"{name}.json").write_bytes(run.stdout)
+                (DOCS / "figures" / f"{name}.{'txt' if name in REPORTS else 'json'}").write_bytes(run.stdout)
             if run.returncode:
                 failed.append(name)
     return failed
@@ -54,13 +60,13 @@ def measure(names: list[str]) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="RUN", help=f"only these of {', '.join(RUNS)}")
+    parser.add_argument("names", nargs="*", metavar="RUN", help=f"only these of {', '.join(RUNS | REPORTS)}")
     parser.add_argument("--cpu", action="store_true", help="the CPU's runs, in place of the GPU's")
     parser.add_argument("--chart-only", action="store_true", help="draw from the stored results")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - RUNS.keys():
+    if unknown := set(arguments.names) - (RUNS | REPORTS).keys():
         parser.error(f"no such run: {', '.join(sorted(unknown))}")
-    names = arguments.names or list(CPU_RUNS if arguments.cpu else GPU_RUNS)
+    names = arguments.names or list(CPU_RUNS if arguments.cpu else GPU_RUNS | REPORTS)
     if not arguments.chart_only and (failed := measure(names)):
         sys.exit(f"These runs failed: {', '.join(failed)}")
     draw_chart([DOCS / "figures" / f"{name}.json" for name in CHARTED], DOCS / "images" / "chart.svg")
