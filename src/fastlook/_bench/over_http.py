@@ -1,7 +1,6 @@
 """The reference job through the real server, on loopback."""
 
 import json
-import socket
 import subprocess
 import sys
 import threading
@@ -9,8 +8,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from statistics import median
-
-import uvicorn
 
 from fastlook._bench import client
 from fastlook._bench.figures import Meter, check_length
@@ -43,11 +40,10 @@ def _ask(meter: Meter, port: int, tokens: int) -> dict[str, float]:
 @contextmanager
 def _serving(meter: Meter) -> Iterator[int]:
     from fastlook._server.app import create_app
+    from fastlook._server.running import listen, make_server
 
-    server = uvicorn.Server(uvicorn.Config(create_app(meter.model), log_level="warning", access_log=False))
-    # asyncio turns Nagle's delay off only on sockets that name their protocol.
-    with socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
-        listener.bind(("127.0.0.1", 0))
+    server = make_server(create_app(meter.model))
+    with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(
             target=server.run, args=([listener],), name="fastlook-bench-server", daemon=True
         )
