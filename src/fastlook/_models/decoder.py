@@ -101,6 +101,16 @@ def packed_bytes(config: DecoderConfig, itemsize: int, scheme: Scheme | None) ->
     return config.layers * sum(scheme.matrix_bytes(n, k) if scheme else n * k * itemsize for n, k in shapes)
 
 
+def load_product(
+    scope: Weights, ops: Ops, quantizer: Quantizer | None, columns: int, biased: bool, **parts: int
+) -> Linear:
+    """Stacks the named layers, each with that many rows."""
+    matrices = (scope.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items())
+    weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
+    bias = torch.cat([scope.tensor(f"{name}.bias", n) for name, n in parts.items()]) if biased else None
+    return ops.prepare(weight, bias)
+
+
 def load_decoder(
     config: DecoderConfig,
     body: Weights,
@@ -125,10 +135,7 @@ def load_decoder(
     def linear(scope: Weights, columns: int, biased: bool, **parts: int) -> Linear:
         if ready and (found := ready.get(scope.prefix + next(iter(parts)))):
             return found
-        matrices = (scope.matrix(f"{name}.weight", rows, columns) for name, rows in parts.items())
-        weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
-        bias = torch.cat([scope.tensor(f"{name}.bias", n) for name, n in parts.items()]) if biased else None
-        return keep(ops.prepare(weight, bias))
+        return keep(load_product(scope, ops, quantizer, columns, biased, **parts))
 
     def layer(scope: Weights, window: int | None) -> Layer:
         on_layer()

@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.cache import PictureReader
@@ -16,7 +14,7 @@ from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.fitting import fit_images, tightest
 from fastlook._prompt.messages import ImagePart, checked_text, image_parts, plain_json, read_messages
-from fastlook._prompt.prompt import PlacedImage, Prompt, place_image
+from fastlook._prompt.prompt import PlacedImage, Prompt, assemble, place_image
 from fastlook._prompt.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -84,10 +82,7 @@ class PromptBuilder:
             ids, placed = self._expand(self._vision, ids, parts, max_image_tokens)
         if len(ids) > self._context:
             raise self._too_long(f"{len(ids):,} tokens", with_images=bool(placed))
-        if self._vision is None:
-            return Prompt(ids, (), np.broadcast_to(np.arange(len(ids), dtype=np.int32), (3, len(ids))))
-        starts = [(int(image.rows[0]), image.plan) for image in placed]
-        return Prompt(ids, tuple(placed), self._vision.positions(len(ids), starts))
+        return assemble(self._vision, ids, placed)
 
     def _expand(
         self, vision: Vision, ids: list[int], parts: list[ImagePart], max_image_tokens: int | None

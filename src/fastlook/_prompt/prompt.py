@@ -33,3 +33,12 @@ def place_image(vision: Vision, picture: Picture, plan: ImagePlan, token_ids: li
     placed = PlacedImage(picture, plan, len(token_ids) + np.flatnonzero(is_feature), key)
     token_ids += tokens
     return placed
+
+
+def assemble(vision: Vision | None, token_ids: list[int], images: list[PlacedImage]) -> Prompt:
+    """Adds the rotary positions."""
+    length = len(token_ids)
+    if vision is None:
+        return Prompt(token_ids, (), np.broadcast_to(np.arange(length, dtype=np.int32), (3, length)))
+    starts = [(int(image.rows[0]), image.plan) for image in images]
+    return Prompt(token_ids, tuple(images), vision.positions(length, starts))

@@ -1,9 +1,7 @@
 """A prompt as another model with the same vocabulary would read it."""
 
-import numpy as np
-
 from fastlook._models.family import Family
-from fastlook._prompt.prompt import PlacedImage, Prompt, place_image
+from fastlook._prompt.prompt import PlacedImage, Prompt, assemble, place_image
 
 
 def translate(prompt: Prompt, source: Family, target: Family) -> Prompt:
@@ -22,7 +20,4 @@ def translate(prompt: Prompt, source: Family, target: Family) -> Prompt:
             images.append(place_image(target.vision, image.picture, plan, ids))
     ids += prompt.token_ids[copied:]
     ids = [token if token < target.decoder.vocab_size else 0 for token in ids]
-    if not target.vision or not images:
-        return Prompt(ids, (), np.broadcast_to(np.arange(len(ids), dtype=np.int32), (3, len(ids))))
-    starts = [(int(image.rows[0]), image.plan) for image in images]
-    return Prompt(ids, tuple(images), target.vision.positions(len(ids), starts))
+    return assemble(target.vision, ids, images)

@@ -3,19 +3,15 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
-from torch import Tensor
-
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
-from fastlook._models.decoder import Decoder, Layer, load_decoder
+from fastlook._models.decoder import Decoder, Layer, load_decoder, load_product
 from fastlook._models.decoder_config import DecoderConfig
 from fastlook._models.registry import SPEECH_MODEL
 from fastlook._models.text_models import read_decoder
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear, Norm
-from fastlook._quant.stacking import stack_rows
 from fastlook._quant.weight import Quantizer
 from fastlook._speech.codebooks import Codebooks
 
@@ -60,11 +56,8 @@ def load_network(
     body = weights.find("model", "", holding="embed_tokens.weight")
     text = load_decoder(config, body, weights, ops, quantizer, keep, on_layer)
 
-    def linear(mlp: Weights, rows: int, columns: int, *names: str) -> Linear:
-        matrices = (mlp.matrix(f"{name}.weight", rows, columns) for name in names)
-        weight = stack_rows([quantizer(m) if quantizer and isinstance(m, Tensor) else m for m in matrices])
-        bias = torch.cat([mlp.tensor(f"{name}.bias", rows) for name in names]) if config.mlp_bias else None
-        return keep(ops.prepare(weight, bias))
+    def linear(mlp: Weights, columns: int, **parts: int) -> Linear:
+        return keep(load_product(mlp, ops, quantizer, columns, config.mlp_bias, **parts))
 
     def for_audio(layer: Layer, scope: Weights) -> Layer:
         on_layer()
@@ -76,8 +69,8 @@ def load_network(
             layer,
             attention=replace(layer.attention, norm=first_norm),
             mlp_norm=second_norm,
-            gate_up=linear(scope.under("audio_mlp"), inner, hidden, "gate_proj", "up_proj"),
-            down=linear(scope.under("audio_mlp"), hidden, inner, "down_proj"),
+            gate_up=linear(scope.under("audio_mlp"), hidden, gate_proj=inner, up_proj=inner),
+            down=linear(scope.under("audio_mlp"), inner, down_proj=hidden),
         )
 
     audio = replace(
