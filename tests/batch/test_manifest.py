@@ -88,3 +88,8 @@ def test_paths_start_at_the_manifest_however_they_are_written(tmp_path):
         *(str(tmp_path / name) for name in found),
         "http://127.0.0.1/a",
     ]
+
+
+def test_an_oversized_cell_just_below_the_header_is_refused_with_its_line():
+    with pytest.raises(InputError, match="line 2 is not valid CSV"):
+        rows("image\n" + "a" * (2**24 + 1))

@@ -132,7 +132,7 @@ def _find_header(head: list[str]) -> tuple[int, str]:
     for index, line in enumerate(head):
         if not line.strip(_DELIMITERS + " \r\n"):
             continue
-        delimiter, known = _known_columns(line)
+        delimiter, known = _known_columns(line[:_LONGEST_CELL])
         # A title such as "File,export 2024" gives way to a header just below it.
         if found and not (len(known) > len(above) or known >= above):
             break
