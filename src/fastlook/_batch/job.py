@@ -118,9 +118,8 @@ def _take_stock(
             FastlookWarning,
             stacklevel=2,
         )
-    return Tally(
-        ledger.total, ledger.done, ledger.failed, ledger.done, strays
-    ), is_retried if any_retried else None
+    tally = Tally(ledger.total, ledger.done, ledger.failed, ledger.done, strays)
+    return tally, is_retried if any_retried else None
 
 
 def _mixing(results: ResultsFile, difference: str) -> InputError:

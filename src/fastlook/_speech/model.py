@@ -179,9 +179,8 @@ class SpeechModel:
             raise InputError(f"redraw_repeats must be True or False, not {redraw!r}.", "redraw_repeats")
         asked = {name: given.get(name) for name in _SAMPLING}
         chosen = read_settings(asked, self._defaults, self._books.size).sampling
-        return Draws(chosen.temperature, chosen.top_k, chosen.top_p, chosen.seed, redraw), min(
-            cast(float, seconds), 1e9
-        )
+        draws = Draws(chosen.temperature, chosen.top_k, chosen.top_p, chosen.seed, redraw)
+        return draws, min(cast(float, seconds), 1e9)  # a larger int might not fit a float
 
     def _submit(self, work: Callable[[], T]) -> Future[T]:
         def guarded() -> T:
