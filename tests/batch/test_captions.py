@@ -15,7 +15,8 @@ def test_each_image_and_page_gets_its_own_caption():
     names = ["a.jpg.txt", "a.png.txt", "b.v2.txt", "c.pdf.page1.txt", "c.pdf.page2.txt"]
     assert captions() == dict(zip(names, column("text"), strict=True))
     assert result.status == 0 and "would share a.txt" in result.err
-    assert "exists" not in batch("in", "--captions").err
+    again = batch("in", "--captions")
+    assert again.status == 0 and "exists" not in again.err
 
 
 def test_a_caption_is_replaced_only_when_asked():

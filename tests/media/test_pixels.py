@@ -216,7 +216,8 @@ def test_a_turned_tiff_that_pillow_opened_by_name(mode, orientation, tmp_path):
         path := tmp_path / "scan.tif", exif=exif_of(orientation)
     )
     with Image.open(path) as opened:
-        assert np.array_equal(read_image(opened), read_image(path))
+        for source in (opened, path):
+            assert distance(read_image(source), Image.fromarray(upright()).convert(mode).convert("RGB")) == 0
         assert opened.filename == str(path)
 
 

@@ -62,9 +62,8 @@ def test_a_follower_reads_half_of_each_layer_and_nothing_else():
     half = layer_bytes(
         shard_checkpoint(checkpoint, family, None, 1, 2), layers_only(narrow_family(family, 2))
     )
-    assert not [
-        name for name in checkpoint.weights.used if "vision" in name or "embed" in name or "head" in name
-    ]
+    read = checkpoint.weights.used
+    assert read and not [name for name in read if "vision" in name or "embed" in name or "head" in name]
     assert 2 * half == layer_bytes(checkpoint, family)
 
 
