@@ -17,10 +17,9 @@ def images_for(family):
 
 
 def copied_bytes(fast, model):
-    """The engine's bytes that are not the model's own, in the decoder and in the tower, and their totals."""
-    own, runner = storages(list(model.parameters())), fast._runner
-    parts = storages(runner.decoder), storages(runner.features and runner.features._encoder)
-    return [(sum(n for at, n in part.items() if at not in own), sum(part.values())) for part in parts]
+    """The decoder's bytes that are not the model's own, and all of its bytes."""
+    own, held = storages(list(model.parameters())), storages(fast._runner.decoder)
+    return sum(size for address, size in held.items() if address not in own), sum(held.values())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -29,7 +28,7 @@ def test_logits_match_and_the_model_is_unharmed(family):
     before, config = own_logits(model, family, images), model.config.to_json_string()
     with fastlook.from_transformers(model, processor) as fast:
         logits = trace_logits(fast, QUESTION, images, forced=FORCED)
-        copied, total = copied_bytes(fast, model)[0]
+        copied, total = copied_bytes(fast, model)
     expected = reference_logits(tiny_checkpoint(family), QUESTION, images, forced=FORCED)
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
     assert copied < total / 200  # rotary frequencies and stacked biases
@@ -122,7 +121,7 @@ def test_on_a_gpu(family):
     (model, processor), images = fresh(family, "cuda", torch.float16), images_for(family)
     with fastlook.from_transformers(model, processor) as fast:
         logits = trace_logits(fast, QUESTION, images, forced=FORCED)
-        copied, total = copied_bytes(fast, model)[0]
+        copied, total = copied_bytes(fast, model)
     expected = reference_logits(tiny_checkpoint(family), QUESTION, images, forced=FORCED)
     assert (logits - expected).norm() < 0.02 * expected.norm()
     assert (own_logits(model, family, images) - expected[0]).norm() < 0.02 * expected[0].norm()
