@@ -50,7 +50,7 @@ def test_an_image_path_may_have_spaces_and_quotes(chat, tmp_path, monkeypatch, t
     assert result.status == 0 and f"Added {tmp_path}/it's a.png (40x30)" in result.err
 
 
-def test_ctrl_c_stops_the_answer_and_keeps_what_was_shown(chat, model, monkeypatch):
+def test_ctrl_c_stops_the_answer_and_keeps_what_was_shown(chat, model, monkeypatch, interruptible):
     shown = []
 
     def show(piece):
@@ -59,11 +59,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_what_was_shown(chat, model, monkeypat
             signal.raise_signal(signal.SIGINT)
 
     monkeypatch.setattr(chat_module, "print_piece", show)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores SIGINT
-    try:
-        result = chat("One", "Two")
-    finally:
-        signal.signal(signal.SIGINT, before)
+    result = chat("One", "Two")
     cut, second = "".join(shown).split()
     assert result.status == 0 and len(cut) < 12
     assert second == model.generate([user("One"), assistant(cut), user("Two")], regex=LETTERS).text

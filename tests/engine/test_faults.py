@@ -157,7 +157,7 @@ def test_a_token_that_the_model_has_no_row_for_is_refused():
 
 
 @pytest.mark.parametrize("many", [False, True])
-def test_ctrl_c_stops_the_request_and_the_next_works(model, expected, many, monkeypatch):
+def test_ctrl_c_stops_the_request_and_the_next_works(model, expected, many, monkeypatch, interruptible):
     real, calls, main = model._runner.sample, iter(range(10**6)), threading.main_thread().ident
 
     def sample(*arguments):
@@ -166,14 +166,10 @@ def test_ctrl_c_stops_the_request_and_the_next_works(model, expected, many, monk
         return real(*arguments)
 
     monkeypatch.setattr(model._runner, "sample", sample)
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    try:
-        with pytest.raises(KeyboardInterrupt) as interrupt:
-            model.generate_many([{"prompt": "Hi", **ENDLESS}]) if many else model.generate("Hi", **ENDLESS)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    with pytest.raises(KeyboardInterrupt) as interrupt:
+        model.generate_many([{"prompt": "Hi", **ENDLESS}]) if many else model.generate("Hi", **ENDLESS)
     assert_holds_nothing(model)
-    assert interrupt.traceback  # a prompt keeps it, and with it the call's frames
+    del interrupt  # kept until now, as an interactive prompt keeps it and with it the call's frames
     assert tokens_of(together(model, GOOD)) == expected
 
 
