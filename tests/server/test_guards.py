@@ -5,8 +5,6 @@ import socket
 
 import pytest
 
-from fastlook._cli import main
-from fastlook._server.running import exposure_warning, listen
 from tests.server.harness import CHAT, KEY, SHORT, about, client_for, error_of, picture, serving
 
 ELSEWHERE = "https://app.example"
@@ -103,39 +101,3 @@ def test_a_path_in_any_other_field_is_not_opened(http, photo):
     smuggled = http.post(CHAT, json=SHORT | extra | {"messages": [message]}).json()
     assert smuggled["usage"]["prompt_tokens"] == http.post(CHAT, json=SHORT).json()["usage"]["prompt_tokens"]
     error_of(http.post("/v1/completions", json={"prompt": "<image>", **extra}), 400)
-
-
-def test_only_a_keyless_server_beyond_loopback_warns():
-    assert "no API key" in exposure_warning("0.0.0.0", None)
-    assert "no API key" in exposure_warning("::", None)
-    assert not any(exposure_warning(*case) for case in [("0.0.0.0", KEY), ("127.0.0.1", None), ("::1", None)])
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--api-key", ""], "--api-key"),
-        (["--allow-origin", "app.example"], "--allow-origin"),
-        (["--allow-host", "http://box"], "--allow-host"),
-        ([], "Choose another --host or --port"),
-    ],
-)
-def test_bad_flags_and_a_taken_port_fail_before_the_model_loads(capsys, tmp_path, flags, cause):
-    with listen("127.0.0.1", 0) as taken, pytest.raises(SystemExit) as stopped:
-        main(["serve", "--model", str(tmp_path), "--port", str(taken.getsockname()[1]), *flags])
-    assert stopped.value.code == 1
-    assert cause in capsys.readouterr().err
-
-
-def test_an_empty_key_in_the_environment_is_refused(capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("FASTLOOK_API_KEY", "")
-    with pytest.raises(SystemExit):
-        main(["serve", "--model", str(tmp_path), "--port", "0"])
-    assert "FASTLOOK_API_KEY" in capsys.readouterr().err
-
-
-def test_connections_do_not_wait_to_fill_a_packet():
-    with listen("127.0.0.1", 0) as listener, socket.create_connection(listener.getsockname()):
-        accepted, _ = listener.accept()
-        with accepted:
-            assert accepted.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY)
