@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from dataclasses import asdict
 from xml.etree import ElementTree
 
@@ -13,27 +11,24 @@ from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._bench.timed_loading import load_timed
-from fastlook._cli import main
 from fastlook._runtime import bandwidth
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.command import python, run
 from tests.support.full_size import FullSize, tiny_preset
 
 QUICK = ["--device", "cpu", "--dtype", "float32", "--runs", "1", "--max-tokens", "12"]
 
 
 @pytest.fixture
-def bench(capsys, monkeypatch):
+def bench(monkeypatch):
     monkeypatch.setattr(bandwidth, "read_bandwidth", lambda device: 1e10)
 
-    def run(*arguments, status=0):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stopped:
-            main(["bench", *QUICK, *map(str, arguments)])
-        printed = capsys.readouterr()
-        assert stopped.value.code == status, printed.err
-        return printed
+    def measure(*arguments, status=0):
+        done = run("bench", *QUICK, *arguments)
+        assert done.status == status, done.err
+        return done
 
-    return run
+    return measure
 
 
 def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
@@ -95,22 +90,8 @@ main(sys.argv[1:])
 
 def test_a_fresh_process_times_its_imports_and_loads_from_disk(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLOOK_CACHE", str(tmp_path / "cache"))
-    command = [
-        sys.executable,
-        "-c",
-        FRESH_RUN,
-        "bench",
-        *QUICK,
-        "--preset",
-        tiny,
-        "--json",
-        "--from-disk",
-        tmp_path,
-    ]
-    finished = subprocess.run(
-        command, input=json.dumps(asdict(PRESETS[tiny])), capture_output=True, text=True
-    )
-    assert finished.returncode == 0, finished.stderr
+    command = ("bench", *QUICK, "--preset", tiny, "--json", "--from-disk", tmp_path)
+    finished = python("-c", FRESH_RUN, *command, input=json.dumps(asdict(PRESETS[tiny])))
     result = json.loads(finished.stdout)
     assert (result["fresh_process"], result["kernel_cache"], result["weights"]) == (True, "cold", "from disk")
 
@@ -139,8 +120,8 @@ def test_reading_and_quantizing_each_count_as_weights_time(tiny):
 
 
 def test_the_rate_leaves_out_the_first_token():
-    run = figures.TimedAnswer(fastlook.Answer("", [0] * 256, 1, 0, "length", None), 0.5, 0.6, 1.5)
-    assert run.decode_tok_s == 255
+    timed = figures.TimedAnswer(fastlook.Answer("", [0] * 256, 1, 0, "length", None), 0.5, 0.6, 1.5)
+    assert timed.decode_tok_s == 255
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,11 @@ import pytest
 import torch
 from PIL import Image
 
-from fastlook import Limits
 from fastlook._bench.job import FOLLOW_UP, photos
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.reference import unfilled_model
-from fastlook._models.registry import family_of
-from fastlook._prompt.builder import PromptBuilder
+from tests.prompt.support import builder_for
 from tests.support.full_size import FullSize
 
 CPU = torch.device("cpu")
@@ -30,9 +28,7 @@ SIZES = {
 def test_a_preset_has_its_models_size_and_transformers_prompt(name):
     full = FullSize(name, CPU)
     checkpoint = full.checkpoint()
-    prompt = PromptBuilder(checkpoint, family_of(checkpoint).vision, Limits(), 4096).build(
-        full.question, full.photo
-    )
+    prompt = builder_for(checkpoint).build(full.question, full.photo)
     parameters = unfilled_model(full.folder, torch.device("meta"), torch.bfloat16).num_parameters()
     image_tokens = prompt.images[0].plan.tokens
     assert (parameters, image_tokens, len(prompt.token_ids) - image_tokens) == SIZES[name]

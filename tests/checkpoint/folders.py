@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -15,13 +14,6 @@ from tests.support.oracle import random_image
 
 QUESTION, FORCED = "What is this?", [70, 81, 92, 103]
 IMAGES = [random_image(130, 70)]
-
-
-def published(name):
-    folder = Path(__file__).parents[3] / "shared" / "checkpoints" / name
-    if not folder.is_dir():
-        pytest.skip(f"needs {folder}")
-    return folder
 
 
 def copy_of(family, folder):

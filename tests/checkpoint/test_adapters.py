@@ -11,7 +11,7 @@ from fastlook._checkpoint.opening import open_checkpoint
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import FORCED, IMAGES, QUESTION, copy_of, edit_json, gap, logits
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
-from tests.support.oracle import reference_inputs, reference_model
+from tests.support.oracle import reference_inputs, reference_model, with_forced
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 ATTENTION = ["q_proj", "v_proj"]
@@ -31,11 +31,8 @@ def train(family, folder, vocab_size=None, **settings):
     model.save_pretrained(folder)
     sees = hasattr(model.config, "vision_config")
     inputs = reference_inputs(tiny_checkpoint(family), QUESTION, IMAGES if sees else None)
-    fed = torch.tensor([FORCED[:-1]])
-    tails = {"input_ids": fed, "attention_mask": torch.ones_like(fed), "mm_token_type_ids": 0 * fed}
-    inputs |= {name: torch.cat((inputs[name], tail), 1) for name, tail in tails.items() if name in inputs}
     with torch.no_grad():
-        return model(**inputs).logits[0, -len(FORCED) :]
+        return model(**with_forced(inputs, FORCED)).logits[0, -len(FORCED) :]
 
 
 def rename_tensors(folder, rename):

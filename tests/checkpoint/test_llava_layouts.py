@@ -10,12 +10,11 @@ import transformers
 from safetensors.torch import save_file
 
 import fastlook
-from fastlook import Limits, LoadError
+from fastlook import LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
 from fastlook._checkpoint.llava_templates import template_for
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._models.registry import family_of
-from fastlook._prompt.builder import PromptBuilder
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import (
     FORCED,
@@ -25,11 +24,11 @@ from tests.checkpoint.folders import (
     edit_json,
     gap,
     logits,
-    published,
     read_json,
     tensors_of,
 )
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
+from tests.prompt.support import builder_for
+from tests.support.checkpoints import VOCAB_SIZE, published, tiny_checkpoint, tiny_tokenizer
 from tests.support.command import run
 from tests.support.oracle import reference_logits
 
@@ -48,9 +47,7 @@ def expected(folder):
 
 
 def prompt_ids(checkpoint, prompt):
-    return list(
-        PromptBuilder(checkpoint, family_of(checkpoint).vision, Limits(), 4096).build(prompt, None).token_ids
-    )
+    return list(builder_for(checkpoint).build(prompt, None).token_ids)
 
 
 @BOTH

@@ -1,7 +1,5 @@
 import json
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -12,8 +10,9 @@ from fastlook import LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
 from fastlook._checkpoint.generation import sampling_defaults
 from fastlook._checkpoint.opening import open_checkpoint
-from tests.checkpoint.folders import copy_of, edit_json, gap, logits, published, read_json
-from tests.support.checkpoints import EOS, tiny_checkpoint, token_id
+from tests.checkpoint.folders import copy_of, edit_json, gap, logits, read_json
+from tests.support.checkpoints import EOS, published, tiny_checkpoint, token_id
+from tests.support.command import python
 
 
 def test_a_published_checkpoint():
@@ -185,5 +184,4 @@ if hasattr(factory, "add_generation_mixin_to_remote_model"):
     assert hasattr(factory.add_generation_mixin_to_remote_model(remote), "generate")
 """
     folders = [tiny_checkpoint(family) for family in ("qwen3", "llava_next", "smolvlm", "qwen2_5_vl")]
-    result = subprocess.run([sys.executable, "-c", script, *folders], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, ""), result.stderr
+    assert python("-c", script, *folders).stderr == ""

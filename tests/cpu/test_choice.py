@@ -1,7 +1,5 @@
 """Which operations and dtype a CPU gets."""
 
-import os
-import subprocess
 import sys
 
 import pytest
@@ -16,6 +14,7 @@ from fastlook._ops.cpu import CpuOps
 from fastlook._ops.reference import Ops
 from tests.cpu.processors import BF16, CPU, FP16, FP32
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.command import python
 
 
 @pytest.fixture
@@ -67,8 +66,6 @@ for dtype in ("float32", "bfloat16"):
         answer = model.generate("Hello", max_tokens=3, ignore_eos=True)
     print(len(answer.token_ids), "llvmlite" in sys.modules)
 """
-    environment = os.environ | {"PATH": "", "FASTLOOK_CACHE": str(tmp_path)}
-    command = [sys.executable, "-c", script, tiny_checkpoint("llama")]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    result = python("-c", script, tiny_checkpoint("llama"), env={"PATH": "", "FASTLOOK_CACHE": str(tmp_path)})
     assert result.stdout.splitlines() == ["3 False", "3 True"], result.stderr
     assert any(tmp_path.glob("kernels/cpu-*"))

@@ -2,7 +2,8 @@ import gc
 
 import pytest
 
-from tests.engine.harness import assert_holds_nothing, load, opened
+from tests.engine.harness import assert_holds_nothing, load
+from tests.support.checkpoints import opened
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -6,19 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._runtime import memory
-from tests.support.checkpoints import tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import opened, tiny_tokenizer
 
 PATIENCE = 60  # seconds after which a wait counts as a hang
 ENDLESS = {"ignore_eos": True, "logit_bias": {40: 100}}
 tokenizer = functools.cache(tiny_tokenizer)
-
-
-@functools.cache
-def opened(family):
-    return open_checkpoint(tiny_checkpoint(family))
 
 
 def load(family="llava", *, runs_ahead=False, checkpoint=None, plan=None, **options):

@@ -1,9 +1,5 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import fastlook
+from tests.support.command import python
 
 PROGRAM = """
 import sys, fastlook
@@ -13,6 +9,4 @@ print(fastlook.compat.HFGenerator.__name__, *(getattr(fastlook, name).__name__ f
 
 
 def test_one_import_reaches_every_public_name():
-    environment = os.environ | {"PYTHONPATH": str(Path(fastlook.__file__).parents[1])}
-    printed = subprocess.check_output([sys.executable, "-c", PROGRAM], env=environment, text=True)
-    assert printed.split() == ["HFGenerator", *fastlook.__all__]
+    assert python("-c", PROGRAM).stdout.split() == ["HFGenerator", *fastlook.__all__]

@@ -2,24 +2,21 @@
 
 import functools
 import json
-from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 
 from fastlook._checkpoint import metadata
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
 from fastlook._engine.loading import load_checkpoint
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
-from tests.support.checkpoints import IMAGE, tiny_checkpoint, tiny_tokenizer, token_id
+from tests.support.checkpoints import IMAGE, opened, tiny_tokenizer, token_id
 
 CPU = torch.device("cpu")
-PUBLISHED = Path(__file__).parents[3] / "shared" / "checkpoints"
+
 
 # The published widths, tiles and limits, with few blocks: settings of the model and its image processor.
 _CLIP = {
@@ -58,11 +55,6 @@ FULL_SIZE = {
 
 
 @functools.cache
-def opened(family):
-    return open_checkpoint(tiny_checkpoint(family))
-
-
-@functools.cache
 def vision_of(family):
     return family_of(opened(family)).vision
 
@@ -86,13 +78,6 @@ def load_encoder(checkpoint, dtype=torch.float32, device=CPU, ops=Ops):
 
 def pixels_of(image):
     return torch.from_numpy(np.array(image))
-
-
-def published(name):
-    """The folder of a real checkpoint's small files."""
-    if not (PUBLISHED / name).is_dir():
-        pytest.skip(f"needs the metadata of {name}")
-    return PUBLISHED / name
 
 
 def described(config, image_config=None, weights=None, tokenizer=None):

@@ -1,7 +1,5 @@
 """What configs are read as, and what is refused."""
 
-import subprocess
-import sys
 from dataclasses import replace
 
 import pytest
@@ -15,6 +13,7 @@ from fastlook._models import registry
 from fastlook._models.registry import family_of
 from tests.models.loading import described
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.command import python
 
 LLAMA3 = {
     "factor": 32.0,
@@ -98,8 +97,8 @@ def test_what_cannot_run_is_refused_by_name(config, images, message):
 
 
 def test_families_import_nothing_of_transformers():
-    program = "import sys, fastlook._models.registry; sys.exit('transformers' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+    program = "import sys, fastlook._models.registry; print('transformers' in sys.modules)"
+    assert python("-c", program).stdout == "False\n"
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "smolvlm"])

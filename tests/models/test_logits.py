@@ -10,15 +10,15 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.streams import Stream, final_answer
 from fastlook._engine.tracing import trace_logits
 from fastlook._ops.reference import Ops
 from fastlook._runtime.job import Trace
-from tests.models.loading import load_model, opened, read_json
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, save_checkpoint, tiny_checkpoint
+from tests.models.loading import load_model, read_json
+from tests.quant.packing import packed_and_dense
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, opened, save_checkpoint, tiny_checkpoint
 from tests.support.oracle import random_image, reference_inputs, reference_logits, reference_model
 
 TOLERANCE = 1e-3
@@ -191,36 +191,10 @@ def test_the_flat_config_that_qwen_publishes(family, tmp_path):
     assert traced_error(load_model(open_checkpoint(folder)), tiny_checkpoint(family), [WIDE]) < TOLERANCE
 
 
-def pack_like_awq(codes):
-    """[rows, columns] of 4 bits to int32 [rows, columns / 8]."""
-    nibbles = codes.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]]
-    return (nibbles << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
-
-
 def test_qwens_awq_layout(tmp_path):
     """A packed decoder beside a dense tower, against transformers on the unpacked matrices."""
-    dense, packed = (
-        shutil.copytree(tiny_checkpoint("qwen2_vl"), tmp_path / name) for name in ("dense", "packed")
-    )
-    tensors = load_file(dense / "model.safetensors")
-    stored, generator = dict(tensors), torch.Generator().manual_seed(0)
-    for name in [
-        name for name in tensors if name.startswith("model.layers") and name.endswith("proj.weight")
-    ]:
-        rows, columns = stored.pop(name).shape
-        codes = torch.randint(16, (columns, rows), generator=generator)
-        zeros = torch.randint(6, 10, (columns // 128, rows), generator=generator)
-        scales = (0.01 + 0.02 * torch.rand(zeros.shape, generator=generator)).half()
-        parts = {"qweight": pack_like_awq(codes), "qzeros": pack_like_awq(zeros), "scales": scales}
-        stored |= {name.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
-        group = torch.arange(columns) // 128
-        tensors[name] = ((codes - zeros[group]) * scales[group].float()).T.contiguous()
-    save_file(stored, packed / "model.safetensors")
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, dense / "model.safetensors")
     awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm", "zero_point": True}
-    config = read_json(packed, "config.json")
-    config["quantization_config"] = awq | {"modules_to_not_convert": ["visual"]}
-    (packed / "config.json").write_text(json.dumps(config))
+    packed, dense = packed_and_dense("qwen2_vl", tmp_path, awq | {"modules_to_not_convert": ["visual"]})
     checkpoint = open_checkpoint(packed)
     assert checkpoint.scheme.kind == "int4"
     assert traced_error(load_model(checkpoint), dense, [WIDE]) < TOLERANCE

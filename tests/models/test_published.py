@@ -7,15 +7,15 @@ import pytest
 import torch
 import transformers
 
-from fastlook import Limits
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
 from fastlook._models.decoder import load_decoder
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
-from fastlook._prompt.builder import PromptBuilder
-from tests.models.loading import described, published, read_json
+from tests.models.loading import described, read_json
+from tests.prompt.support import builder_for
+from tests.support.checkpoints import published
 from tests.support.oracle import random_image, reference_inputs
 
 META = torch.device("meta")
@@ -120,8 +120,7 @@ def test_rotary_axes(name, axes):
 @pytest.mark.parametrize("images", [0, 1, 2])
 def test_llava_prompt_ids(images):
     folder, pictures = published("llava-1.5-7b-hf"), [random_image(90, 60)] * images
-    checkpoint = open_checkpoint(folder)
-    builder = PromptBuilder(checkpoint, family_of(checkpoint).vision, Limits(), 4096)
+    builder = builder_for(open_checkpoint(folder))
     expected = reference_inputs(folder, "What is in the café?", pictures)["input_ids"][0].tolist()
     assert builder.build("What is in the café?", pictures).token_ids == expected
     assert expected.count(32000) == 576 * images

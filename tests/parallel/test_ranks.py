@@ -1,8 +1,6 @@
 """Real processes, which meet on loopback. Each takes seconds to start, so a test asks much of one."""
 
-import os
 import socket
-import subprocess
 import sys
 
 import pytest
@@ -12,7 +10,7 @@ import fastlook
 from fastlook._engine.tracing import trace_logits
 from fastlook._parallel import launching
 from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
-from tests.support.command import SOURCE
+from tests.support.command import python
 from tests.support.oracle import random_image
 
 QUESTION, IMAGE, FORCED = "What is the matter here?", random_image(150, 90), [5, 17, 101, 42]
@@ -84,14 +82,8 @@ def test_the_command_under_torchrun():
         port = free.getsockname()[1]
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
     flags = "--tensor-parallel 2 --device cpu --dtype float32 --max-tokens 8 --regex [a-z]+"
-    done = subprocess.run(
-        [sys.executable, *torchrun.split(), "-m", "fastlook", "ask", "Hi", "--model", folder, *flags.split()],
-        env=os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(SOURCE)},
-        capture_output=True,
-        text=True,
-        timeout=180,
-    )
-    assert done.returncode == 0, done.stderr
+    ask = ("-m", "fastlook", "ask", "Hi", "--model", folder, *flags.split())
+    done = python(*torchrun.split(), *ask, timeout=180)
     with fastlook.load(folder, **EXACT) as single:
         assert done.stdout == single.generate("Hi", max_tokens=8, regex="[a-z]+").text + "\n"
 

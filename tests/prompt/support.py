@@ -2,30 +2,15 @@
 
 import functools
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from fastlook import Limits
-from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._models.registry import family_of
 from fastlook._prompt.builder import PromptBuilder
-from tests.support.checkpoints import tiny_checkpoint, tiny_tokenizer
-
-SHARED = Path(__file__).parents[3] / "shared" / "checkpoints"
-
-
-def shared(name):
-    if not (SHARED / name).exists():
-        pytest.skip(f"{name} is not among the shared checkpoints")
-    return SHARED / name
-
-
-@functools.cache
-def opened(family):
-    return open_checkpoint(tiny_checkpoint(family))
+from tests.support.checkpoints import opened, tiny_tokenizer
 
 
 def builder_for(checkpoint, context=4096, limits=None, **changes):
@@ -60,3 +45,4 @@ def sentencepiece():
 
 
 TOKENIZERS = [byte_level, sentencepiece]
+both_kinds = pytest.mark.parametrize("make", TOKENIZERS)

@@ -7,8 +7,9 @@ import pytest
 
 from fastlook import FastlookWarning, InputError, LimitError, Limits
 from fastlook._checkpoint.opening import open_checkpoint
-from tests.prompt.support import builder_for, opened, shared
-from tests.support.checkpoints import BOS, EOS, IMAGE, tiny_checkpoint, token_id
+from tests.media.pictures import encode
+from tests.prompt.support import builder_for
+from tests.support.checkpoints import BOS, EOS, IMAGE, opened, published, tiny_checkpoint, token_id
 from tests.support.oracle import random_image, reference_inputs
 
 WIDE, TALL = random_image(150, 90), random_image(60, 130)
@@ -21,12 +22,6 @@ def text(words):
 
 def user(*parts):
     return {"role": "user", "content": list(parts)}
-
-
-def png(image):
-    file = io.BytesIO()
-    image.save(file, "PNG")
-    return file.getvalue()
 
 
 def summary(prompt):
@@ -54,14 +49,14 @@ def test_a_conversation_gets_transformers_ids(family):
 
 
 def test_llavas_published_template_is_given_a_list_for_a_string():
-    folder = shared("llava-1.5-7b-hf")
+    folder = published("llava-1.5-7b-hf")
     expected = reference_inputs(folder, "What is this?", [WIDE])["input_ids"][0].tolist()
     builder = builder_for(open_checkpoint(folder))
     assert builder.build([{"role": "user", "content": "What is this?"}], WIDE).token_ids == expected
 
 
 def test_every_way_of_giving_an_image_makes_the_same_prompt(tmp_path):
-    builder, data = builder_for("llava"), png(WIDE)
+    builder, data = builder_for("llava"), encode(WIDE, "PNG")
     (tmp_path / "a.png").write_bytes(data)
     encoded = base64.b64encode(data).decode()
     url = f"data:image/png;base64,{encoded}"
@@ -110,7 +105,7 @@ def test_keys_tell_apart_pixels_sizes_and_plans():
 
 
 def test_low_detail_caps_one_image():
-    url = "data:image/png;base64," + base64.b64encode(png(random_image(900, 900))).decode()
+    url = "data:image/png;base64," + base64.b64encode(encode(random_image(900, 900), "PNG")).decode()
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for detail in ("low", "high")]
     builder = builder_for("qwen3_vl", image_config={"size": {"shortest_edge": 4096, "longest_edge": 2**20}})
     assert [image.plan.tokens for image in builder.build([user(*parts)]).images] == [11 * 11, 28 * 28]

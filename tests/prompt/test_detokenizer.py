@@ -8,9 +8,9 @@ from tokenizers import Tokenizer, decoders, models
 
 from fastlook import LoadError
 from fastlook._prompt.detokenizer import Vocabulary
-from tests.prompt.support import TOKENIZERS, byte_level, sentencepiece, shared
+from tests.prompt.support import both_kinds, byte_level, sentencepiece
+from tests.support.checkpoints import published
 
-both_kinds = pytest.mark.parametrize("make", TOKENIZERS)
 ALPHABET = "ab \n中文😀é"
 
 
@@ -100,7 +100,7 @@ def test_token_bytes():
 
 
 def test_llamas_own_tokenizer():
-    tokenizer = transformers.AutoTokenizer.from_pretrained(shared("llava-1.5-7b-hf"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(published("llava-1.5-7b-hf"))
     ids = tokenizer.encode("  Two spaces , 鑫 and 😀😀\n\nend <image> .")
     for start in range(4):
         for end in range(start, len(ids) + 1):

@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from fastlook._prompt.encoding import TextEncoder
-from tests.prompt.support import TOKENIZERS, byte_level, sentencepiece, shared
+from tests.prompt.support import TOKENIZERS, both_kinds, byte_level, sentencepiece
+from tests.support.checkpoints import published
 
-both_kinds = pytest.mark.parametrize("make", TOKENIZERS)
 FRAGMENTS = [
     "<s>",
     "</s>",
@@ -50,7 +50,9 @@ def test_users_text_is_tokenized_as_if_there_were_no_control_tokens(make, parts,
 
 @pytest.mark.parametrize("make", [*TOKENIZERS, "llava-1.5-7b-hf", "llava-v1.6-mistral-7b-hf"])
 def test_ordinary_text_that_ends_like_a_control_token_keeps_the_references_ids(make):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(shared(make)) if isinstance(make, str) else make()
+    tokenizer = (
+        transformers.AutoTokenizer.from_pretrained(published(make)) if isinstance(make, str) else make()
+    )
     encoder, template = TextEncoder(tokenizer, ()), "a <|end|>  <image>\n{} b</s>a<tool_call>"
     assert encoder.protect("ab <") != "ab <"
     assert encoder.encode(template.format(encoder.protect("ab <")), add_start=True) == tokenizer.encode(

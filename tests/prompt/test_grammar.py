@@ -1,10 +1,7 @@
 import functools
 import itertools
 import json
-import os
 import re
-import subprocess
-import sys
 from types import SimpleNamespace
 from typing import Literal
 
@@ -15,10 +12,10 @@ import pytest
 from fastlook import GenerationError, InputError, LimitError, Limits
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
-from tests.prompt.support import TOKENIZERS, byte_level
+from tests.prompt.support import both_kinds, byte_level
+from tests.support.command import python
 
 pytest.importorskip("llguidance")
-both_kinds = pytest.mark.parametrize("make", TOKENIZERS)
 VOCAB_SIZE = 333
 
 
@@ -167,8 +164,7 @@ for count, depth in ((7500, 0), (350, 60)):
 
 
 def test_the_deepest_schemas_within_the_limit_do_not_end_the_process():
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    assert subprocess.run([sys.executable, "-c", DEEP_SCHEMAS], env=environment).returncode == 0
+    python("-c", DEEP_SCHEMAS)
 
 
 @pytest.mark.parametrize(

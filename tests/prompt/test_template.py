@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fastlook import FastlookWarning, InputError
-from tests.prompt.support import builder_for, byte_level, shared
-from tests.support.checkpoints import IMAGE
+from tests.prompt.support import builder_for, byte_level
+from tests.support.checkpoints import IMAGE, published
 from tests.support.oracle import random_image
 
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Ends with <|im_end|>"}}
@@ -38,10 +38,10 @@ def looped(turn):
     return "{% for m in messages %}[{{ m.role }}]" + turn + "{% endfor %}"
 
 
-def published(name):
-    if (shared(name) / "chat_template.json").exists():
-        return json.loads((shared(name) / "chat_template.json").read_text())["chat_template"]
-    return json.loads((shared(name) / "tokenizer_config.json").read_text())["chat_template"]
+def published_template(name):
+    if (published(name) / "chat_template.json").exists():
+        return json.loads((published(name) / "chat_template.json").read_text())["chat_template"]
+    return json.loads((published(name) / "tokenizer_config.json").read_text())["chat_template"]
 
 
 def rendered(template, prompt, images=None, family="llava", **options):
@@ -72,7 +72,7 @@ def test_every_message_reaches_the_model(turn):
     ],
 )
 def test_every_message_reaches_the_model_through_published_templates(name, family):
-    assert_says_everything(rendered(published(name), CONVERSATION, random_image(40, 40), family))
+    assert_says_everything(rendered(published_template(name), CONVERSATION, random_image(40, 40), family))
 
 
 def test_a_template_that_reads_the_messages_gets_them_unchanged():
@@ -84,7 +84,7 @@ def test_a_template_that_reads_the_messages_gets_them_unchanged():
 
 
 def test_tool_calls_and_results_get_transformers_ids():
-    template, tokenizer = published("Qwen3-VL-8B-Instruct"), byte_level()
+    template, tokenizer = published_template("Qwen3-VL-8B-Instruct"), byte_level()
     call = CALL | {"function": {"name": "weather", "arguments": {"city": "Oslo"}}}
     tools = [{"type": "function", "function": {"name": "weather"}}]
     question, result = {"role": "user", "content": "Rain?"}, CONVERSATION[3]

@@ -2,21 +2,7 @@ import json
 
 import pytest
 
-from fastlook._cli import main
 from tests.support.oracle import random_image
-
-
-@pytest.fixture
-def command(capsys):
-    """Runs `fastlook` in this process. Returns its exit status, stdout and stderr."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit_:
-            main([str(argument) for argument in arguments])
-        return exit_.value.code or 0, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from fastlook._quant.scheme import Scheme
 from fastlook._tools import calibration
 from fastlook._tools.passages import embed_passage, run_passage
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.command import run
 from tests.support.oracle import random_image
 
 ON_CPU = ("--device", "cpu", "--dtype", "float32")
@@ -57,7 +58,7 @@ def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(na
         torch.testing.assert_close(given, moments[linear], atol=1e-3, rtol=1e-4)
 
 
-def test_gptq_beats_hqq_on_examples_that_it_has_not_seen(command, manifest, tmp_path):
+def test_gptq_beats_hqq_on_examples_that_it_has_not_seen(manifest, tmp_path):
     model, out, words = tiny_checkpoint("llava"), tmp_path / "out", random.Random(0)
     rows = [
         {
@@ -67,11 +68,9 @@ def test_gptq_beats_hqq_on_examples_that_it_has_not_seen(command, manifest, tmp_
         for n in range(12)
     ]
     seen = manifest(*rows[:8], {"image": "0.png"}, {"prompt": "Hi"})
-    status, _, said = command(
-        "quantize", model, out, "--to", "int4", "--calibration", seen, "--max-tokens", 4, *ON_CPU
-    )
-    assert status == 0 and "by gptq" in said
+    done = run("quantize", model, out, "--to", "int4", "--calibration", seen, "--max-tokens", 4, *ON_CPU)
+    assert done.status == 0 and "by gptq" in done.err
 
     judge = ("eval", model, "--data", manifest(*rows[8:], name="unseen.jsonl"), "--json", *ON_CPU)
-    gptq, hqq = (json.loads(command(*judge, *way)[1]) for way in (("--against", out), ("--quantize", "int4")))
+    gptq, hqq = (json.loads(run(*judge, *way).out) for way in (("--against", out), ("--quantize", "int4")))
     assert 0 < gptq["kl_divergence"] < 0.5 * hqq["kl_divergence"]

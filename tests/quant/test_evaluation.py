@@ -14,6 +14,7 @@ from fastlook._tools import evaluating
 from fastlook._tools.answering import Exchange
 from fastlook._tools.scores import score
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint, tiny_tokenizer
+from tests.support.command import run
 from tests.support.oracle import random_image, reference_logits
 
 SAVED = Path(__file__).parent / "format-1" / "int4"
@@ -47,18 +48,16 @@ def test_logits_that_overflowed_are_no_score():
         score([(torch.zeros(1, 3), torch.full((1, 3), torch.nan), torch.tensor([0]))])
 
 
-def test_the_figures_match_those_worked_out_from_transformers(command, manifest):
+def test_the_figures_match_those_worked_out_from_transformers(manifest):
     folder, answer = tiny_checkpoint("llava"), "A dog on a beach. " * 5
     rows = manifest({"image": "1.png", "prompt": "Well?", "answer": answer}, {"prompt": "Left out"})
-    _, printed, _ = command(
-        "eval", folder, "--quantize", "int4", "--data", rows, "--examples", 1, "--json", *ON_CPU
-    )
+    done = run("eval", folder, "--quantize", "int4", "--data", rows, "--examples", 1, "--json", *ON_CPU)
 
     tokens, images = tiny_tokenizer().encode(answer, add_special_tokens=False), [random_image(70, 50, 1)]
     expected = reference_logits(folder, "Well?", images, forced=tokens).log_softmax(1)
     with fastlook.load(folder, quantize="int4", **SMALL) as model:
         actual = trace_logits(model, "Well?", images, forced=tokens).log_softmax(1)
-    assert json.loads(printed) == pytest.approx(
+    assert json.loads(done.out) == pytest.approx(
         {
             "tokens": len(tokens),
             "kl_divergence": F.kl_div(actual, expected, reduction="batchmean", log_target=True).item(),
@@ -71,7 +70,7 @@ def test_the_figures_match_those_worked_out_from_transformers(command, manifest)
 
 
 @pytest.mark.parametrize(("family", "examples"), [("llama", 4), ("llava", 8)])
-def test_it_needs_no_data_and_holds_one_model_at_a_time(command, monkeypatch, family, examples):
+def test_it_needs_no_data_and_holds_one_model_at_a_time(monkeypatch, family, examples):
     real, layers = evaluating.load_checkpoint, []
 
     def load(*arguments, **loading):
@@ -81,11 +80,9 @@ def test_it_needs_no_data_and_holds_one_model_at_a_time(command, monkeypatch, fa
         return model
 
     monkeypatch.setattr(evaluating, "load_checkpoint", load)
-    status, printed, said = command(
-        "eval", tiny_checkpoint(family), "--quantize", "int8", "--max-tokens", 1, *ON_CPU
-    )
-    assert status == 0 and len(layers) == 2 and "--data" in said
-    assert printed.startswith(f"Answer tokens    {examples}\nKL divergence    0.00")
+    done = run("eval", tiny_checkpoint(family), "--quantize", "int8", "--max-tokens", 1, *ON_CPU)
+    assert done.status == 0 and len(layers) == 2 and "--data" in done.err
+    assert done.out.startswith(f"Answer tokens    {examples}\nKL divergence    0.00")
 
 
 @pytest.mark.parametrize(
@@ -99,14 +96,12 @@ def test_it_needs_no_data_and_holds_one_model_at_a_time(command, monkeypatch, fa
         ([{"prompt": "Hi", "answer": "x" * 2000}], "line 1: The answer has 2000 tokens"),
     ],
 )
-def test_a_bad_row_is_pointed_out(command, manifest, rows, message):
-    status, _, said = command(
-        "eval", tiny_checkpoint("llama"), "--quantize", "int4", "--data", manifest(*rows), *ON_CPU
-    )
-    assert status == 1 and message in said and "rows.jsonl" in said
+def test_a_bad_row_is_pointed_out(manifest, rows, message):
+    done = run("eval", tiny_checkpoint("llama"), "--quantize", "int4", "--data", manifest(*rows), *ON_CPU)
+    assert done.status == 1 and message in done.err and "rows.jsonl" in done.err
 
 
-def test_models_that_cannot_be_compared_are_refused(command):
+def test_models_that_cannot_be_compared_are_refused():
     model = tiny_checkpoint("llama")
     for arguments, message in [
         ([model], "Give one of"),
@@ -116,5 +111,5 @@ def test_models_that_cannot_be_compared_are_refused(command):
         ([model, "--against", SAVED], "is not a quantized"),
         ([SAVED, "--quantize", "int4"], "already int4"),
     ]:
-        status, _, said = command("eval", *arguments)
-        assert status == 1 and message in said
+        done = run("eval", *arguments)
+        assert done.status == 1 and message in done.err

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 import fastlook
 from fastlook import LoadError
@@ -15,11 +15,11 @@ from fastlook._checkpoint.quantized import unpack
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._engine.tracing import trace_logits
 from fastlook._quant.scheme import WHOLE_ROW, Scheme
-from tests.support.checkpoints import tiny_checkpoint
+from tests.quant.packing import copy_with, packed_and_dense
+from tests.support.checkpoints import published, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
 
 HERE = Path(__file__).parent
-SHARED = HERE.parents[2] / "shared" / "checkpoints"
 CPU = torch.device("cpu")
 SCHEMES = {
     "awq": Scheme("int4", 128),
@@ -37,7 +37,7 @@ SCHEMES = {
 }
 
 
-def published(name):
+def packed_layer(name):
     path = HERE / "published" / f"{name}.safetensors"
     with safe_open(path, "pt") as file:
         return load_file(path), json.loads(file.metadata()["settings"])
@@ -61,7 +61,7 @@ def gap(weight, tensors):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", SCHEMES)
 def test_a_layer_reads_as_its_own_library_reads_it(name, device):
-    tensors, settings = published(name)
+    tensors, settings = packed_layer(name)
     weight = layer(tensors, settings, torch.device(device))
     assert gap(weight, tensors) < 1e-5
     assert opened(tensors, settings)[1] == SCHEMES[name]
@@ -72,13 +72,13 @@ def test_a_layer_reads_as_its_own_library_reads_it(name, device):
 
 
 def test_the_wrong_zero_convention_would_show():
-    tensors, settings = published("gptq-4")
+    tensors, settings = packed_layer("gptq-4")
     assert gap(layer(tensors, settings | {"checkpoint_format": "gptq_v2"}), tensors) > 0.05
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq-4-act-order", "w4a16", "fp8-tensor"])
 def test_a_packed_matrix_asked_for_as_a_tensor_is_dequantized(name):
-    tensors, settings = published(name)
+    tensors, settings = packed_layer(name)
     source, _ = opened(tensors, settings)
     assert source.has("layer.weight") and not source.has("other.weight")
     dense = source.tensor("layer.weight", (32, len(tensors["probe"])), CPU, torch.float64)
@@ -88,7 +88,7 @@ def test_a_packed_matrix_asked_for_as_a_tensor_is_dequantized(name):
 
 
 def test_early_compressed_tensors_left_zeros_unpacked():
-    tensors, settings = published("w4a16-asymmetric")
+    tensors, settings = packed_layer("w4a16-asymmetric")
     signed = (layer(tensors, settings).zeros - 8).to(torch.int8)
     assert gap(layer(tensors | {"layer.weight_zero_point": signed}, settings), tensors) < 1e-5
 
@@ -112,7 +112,7 @@ def test_early_releases_keep_their_settings_in_a_file_of_their_own(tmp_path):
     ],
 )
 def test_tensors_that_do_not_fit_the_settings_are_refused(name, changes, message):
-    tensors, settings = published(name)
+    tensors, settings = packed_layer(name)
     with pytest.raises(LoadError, match=message):
         layer(tensors | changes, settings)
 
@@ -153,41 +153,16 @@ def test_other_schemes_are_refused_by_name(settings, name):
         opened({}, settings)
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="needs the shared checkpoint metadata")
 def test_real_configs():
     def scheme(name):
-        return unpack(
-            TensorSource({}), json.loads((SHARED / name / "config.json").read_text()), SHARED / name
-        )[1]
+        folder = published(name)
+        return unpack(TensorSource({}), json.loads((folder / "config.json").read_text()), folder)[1]
 
     for name in ("Qwen2-VL-2B-Instruct-AWQ", "Qwen-7B-Chat-Int4", "Qwen3-0.6B-W4A16"):
         assert scheme(name) == Scheme("int4", 128)
     assert scheme("Llama-4-Scout-17B-16E-Instruct-FP8-dynamic") == Scheme("fp8")
     with pytest.raises(LoadError, match="3-bit GPTQ"):
         scheme("Genz-70b-GPTQ")
-
-
-def words(codes, places=range(8)):
-    """Packs the last axis, putting code places[i] of each eight in bits 4i and up."""
-    eights = codes.long().unflatten(-1, (-1, 8))
-    return sum(eights[..., place] << 4 * i for i, place in enumerate(places)).int()
-
-
-def packed_and_rounded(matrix, method):
-    rows, columns = matrix.shape
-    generator = torch.Generator().manual_seed(columns)  # matrices that share an input share their order
-    group = (
-        torch.randperm(columns, generator=generator) if method == "gptq" else torch.arange(columns)
-    ) // 32
-    scales = (matrix.std() * (0.3 + 0.1 * torch.rand(rows, columns // 32, generator=generator))).half()
-    zeros = torch.randint(7, 10, scales.shape, generator=generator)
-    codes = (matrix / scales[:, group] + zeros[:, group]).round().clamp(0, 15)
-    if method == "gptq":
-        tensors = {"qweight": words(codes).T, "qzeros": words(zeros.T - 1), "g_idx": group.int()}
-    else:
-        places = (0, 2, 4, 6, 1, 3, 5, 7)
-        tensors = {"qweight": words(codes.T, places), "qzeros": words(zeros.T, places)}
-    return tensors | {"scales": scales.T}, (codes - zeros[:, group]) * scales[:, group]
 
 
 def assert_runs_like(folder, dense_folder, images=None):
@@ -199,29 +174,10 @@ def assert_runs_like(folder, dense_folder, images=None):
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
 
 
-def copy_with(family, folder, tensors, settings=None):
-    shutil.copytree(tiny_checkpoint(family), folder)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    if settings:
-        config = json.loads((folder / "config.json").read_text()) | {"quantization_config": settings}
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
-
-
-@pytest.mark.parametrize(("family", "method"), [("llava", "gptq"), ("qwen2_vl", "awq")])
-def test_a_whole_model_matches_transformers_on_its_dequantized_weights(family, method, tmp_path):
-    """LLaVA's tower is packed too. Qwen2-VL's has no `_proj` layers, so it stays as in its AWQ release."""
-    dense = load_file(tiny_checkpoint(family) / "model.safetensors")
-    packed = dict(dense)
-    for name in [name for name in dense if name.endswith("_proj.weight")]:
-        tensors, dense[name] = packed_and_rounded(packed.pop(name), method)
-        packed |= {name.removesuffix("weight") + key: tensor for key, tensor in tensors.items()}
+@pytest.mark.parametrize("method", ["gptq", "awq"])
+def test_a_model_packed_with_its_tower_matches_transformers_on_its_dequantized_weights(method, tmp_path):
     settings = {"quant_method": method, "bits": 4, "group_size": 32}
-    assert_runs_like(
-        copy_with(family, tmp_path / "packed", packed, settings),
-        copy_with(family, tmp_path / "dense", dense),
-        [random_image(60, 50)],
-    )
+    assert_runs_like(*packed_and_dense("llava", tmp_path, settings), [random_image(60, 50)])
 
 
 @pytest.mark.parametrize("preset", ["W4A16", "W4A16_ASYM", "FP8_DYNAMIC"])

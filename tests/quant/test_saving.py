@@ -17,6 +17,7 @@ from fastlook._tools import quantizing
 from fastlook._tools.quantizing import save_quantized
 from tests.checkpoint.llava_layouts import save_original
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.command import run
 from tests.support.oracle import random_image
 
 FORMAT_1 = Path(__file__).parent / "format-1"
@@ -163,10 +164,10 @@ def test_weights_that_are_not_finite_are_neither_saved_nor_run(kind, value, tmp_
         model.generate("Hi", max_tokens=1)
 
 
-def test_the_command_fills_an_empty_folder_and_never_overwrites(command, tmp_path):
+def test_the_command_fills_an_empty_folder_and_never_overwrites(tmp_path):
     arguments = ("quantize", tiny_checkpoint("llama"), tmp_path, "--to", "int4", "--group-size", 64)
-    status, _, said = command(*arguments, "--method", "rtn")
-    assert status == 0 and "int4 (groups of 64) by rtn" in said
+    done = run(*arguments, "--method", "rtn")
+    assert done.status == 0 and "int4 (groups of 64) by rtn" in done.err
     before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
     assert json.loads(before["config.json"])["quantization_config"] == {
         "quant_method": "fastlook",
@@ -175,8 +176,8 @@ def test_the_command_fills_an_empty_folder_and_never_overwrites(command, tmp_pat
         "group_size": 64,
         "method": "rtn",
     }
-    status, _, said = command(*arguments)
-    assert status == 1 and "already exists" in said
+    done = run(*arguments)
+    assert done.status == 1 and "already exists" in done.err
     assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
 
 
@@ -191,9 +192,9 @@ def test_the_command_fills_an_empty_folder_and_never_overwrites(command, tmp_pat
         (["--to", "int8"], "already int4"),
     ],
 )
-def test_the_command_explains_bad_flags(command, tmp_path, flags, message):
-    status, _, said = command("quantize", FORMAT_1 / "int4", tmp_path / "out", *flags)
-    assert status == 1 and message in said
+def test_the_command_explains_bad_flags(tmp_path, flags, message):
+    done = run("quantize", FORMAT_1 / "int4", tmp_path / "out", *flags)
+    assert done.status == 1 and message in done.err
     assert not list(tmp_path.iterdir())
 
 
@@ -206,14 +207,14 @@ def test_the_original_llava_layout_is_saved_with_its_tower_inside(tmp_path):
     assert behaviour(out) == expected
 
 
-def test_an_adapter_is_merged_into_the_saved_model(command, tmp_path):
+def test_an_adapter_is_merged_into_the_saved_model(tmp_path):
     base, adapter, out = tiny_checkpoint("llama"), tmp_path / "adapter", tmp_path / "out"
     adapter.mkdir()
     (adapter / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
     name = "base_model.model.model.layers.0.mlp.down_proj.lora_{}.weight"
     tensors = {name.format("A"): torch.eye(2, 256), name.format("B"): torch.ones(128, 2).triu()}
     save_file(tensors, adapter / "adapter_model.safetensors")
-    assert command("quantize", base, out, "--to", "int8", "--adapter", adapter, "--device", "cpu")[0] == 0
+    assert run("quantize", base, out, "--to", "int8", "--adapter", adapter, "--device", "cpu").status == 0
     assert (
         behaviour(out)
         == behaviour(base, adapter=adapter, quantize="int8")

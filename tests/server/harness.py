@@ -3,10 +3,8 @@
 import base64
 import io
 import json
-import os
 import re
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -21,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fastlook._server.app import create_app
 from fastlook._server.running import listen, make_server, url_of
 from fastlook._server.settings import Settings
+from tests.support.command import start
 
 CHAT = "/v1/chat/completions"
 KEY = "test-key"
@@ -37,15 +36,11 @@ class ServerProcess:
 
 
 @contextmanager
-def serving_process(checkpoint, log, *flags, **environment):
+def serving_process(checkpoint, log, **environment):
     """`fastlook serve`, as a user starts it. In float32 an answer does not depend on its batch."""
-    command = [sys.executable, "-c", "from fastlook._cli import main; main()", "serve"]
-    command += ["--model", str(checkpoint), "--device", "cpu", "--dtype", "float32", "--port", "0", *flags]
-    inherited = {name: value for name, value in os.environ.items() if name != "FASTLOOK_API_KEY"}
+    command = ["serve", "--model", checkpoint, "--device", "cpu", "--dtype", "float32", "--port", 0]
     with log.open("w") as output:
-        process = subprocess.Popen(
-            command, stderr=output, env=inherited | {"OMP_NUM_THREADS": "1"} | environment
-        )
+        process = start(*command, env={"FASTLOOK_API_KEY": None} | environment, stderr=output)
     try:
         wait_until(lambda: "/v1)" in log.read_text() or process.poll() is not None, seconds=240)
         assert process.poll() is None, log.read_text()
@@ -56,9 +51,9 @@ def serving_process(checkpoint, log, *flags, **environment):
 
 
 @contextmanager
-def serving(model, fetcher=None, **settings):
+def serving(model, fetcher=None, voices=None, **settings):
     """The app on a thread of this process. Yields a client for it."""
-    server = make_server(create_app(model, Settings(**settings), fetcher=fetcher))
+    server = make_server(create_app(model, Settings(**settings), fetcher=fetcher, voices=voices))
     with listen("127.0.0.1", 0) as listener:
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

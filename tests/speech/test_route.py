@@ -4,7 +4,6 @@ import io
 import json
 import socket
 import threading
-from functools import partial
 
 import numpy as np
 import pytest
@@ -17,7 +16,6 @@ pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
 
 from fastlook._server.app import create_app  # noqa: E402
-from tests.server import harness  # noqa: E402
 from tests.server.harness import CHAT, SHORT, error_of, is_idle, metrics, serving, wait_until  # noqa: E402
 
 ROUTE = "/v1/audio/speech"
@@ -28,11 +26,8 @@ GREEDY = {"temperature": 0, "redraw_repeats": False}
 
 @pytest.fixture(scope="module")
 def client(speaker):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(harness, "create_app", partial(create_app, voices={"me": VOICE}))
-        with serving(speaker) as client:
-            patch.undo()
-            yield client
+    with serving(speaker, voices={"me": VOICE}) as client:
+        yield client
 
 
 def speech(client, **fields):

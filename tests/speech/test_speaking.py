@@ -3,7 +3,6 @@
 import io
 import json
 import shutil
-import subprocess
 import sys
 import wave
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from fastlook._speech.audio_files import Sound, encode_sound, read_recording
 from tests.speech import tiny
 from tests.speech.tiny import FRAME_SAMPLES, RATE
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.command import SOURCE, run
+from tests.support.command import python, run
 
 GREEDY = {"temperature": 0, "redraw_repeats": False}
 SYSTEM = (
@@ -206,5 +205,5 @@ def test_text_models_and_speech_models_refuse_each_others_work(speaker, folder, 
 
 def test_the_commands_and_the_loader_import_nothing_of_speech():
     code = "import sys, fastlook, fastlook._cli.app; fastlook.load; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], cwd=SOURCE, text=True).split()
+    loaded = python("-c", code).stdout.split()
     assert "torch" in loaded and not {"fastlook._speech", "torchaudio", "soundfile"} & set(loaded)

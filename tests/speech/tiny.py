@@ -1,11 +1,8 @@
 """A small random Higgs Audio checkpoint in both layouts, and transformers' view of it."""
 
-import atexit
 import functools
 import json
 import shutil
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,11 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._speech.codebooks import Codebooks
 from fastlook._speech.loading import load_generator
 from fastlook._speech.prompt import MARKERS
-from tests.support.checkpoints import _randomize, tiny_tokenizer
+from tests.support.checkpoints import randomize, scratch_folder, tiny_tokenizer
 
 BOOKS, BEGIN, END = 8, 64, 65
+CODEBOOKS = Codebooks(BOOKS, END + 1, BEGIN, END)
 RATE, FRAME_SAMPLES = 24000, 960
 AUDIO, DELAY = "<|AUDIO_OUT|>", "<|reserved_special_token_6|>"
 TEXT_SHAPES = {
@@ -39,12 +38,6 @@ SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 128,
 }
-
-
-def _folder():
-    root = Path(tempfile.mkdtemp(prefix="fastlook-speech-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return root / "tiny-higgs"
 
 
 @functools.cache
@@ -71,7 +64,7 @@ def oracle():
         audio_stream_eos_id=END,
     )
     model = transformers.HiggsAudioV2ForConditionalGeneration(config).eval().requires_grad_(False)
-    _randomize(model)
+    randomize(model)
     model.model.embed_audio_tokens.embed_audio_tokens.weight.mul_(4)  # to the size of a token's
     model.audio_lm_head.weight[END :: END + 1] *= 0.85  # streams of some tens of frames
     return model
@@ -118,7 +111,7 @@ def codec():
 @functools.cache
 def converted():
     """transformers' layout, with no codec."""
-    folder = _folder()
+    folder = scratch_folder() / "tiny-higgs"
     transformers.logging.disable_progress_bar()
     oracle().save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -127,14 +120,14 @@ def converted():
 
 @functools.cache
 def with_codec():
-    folder = shutil.copytree(converted(), _folder())
+    folder = shutil.copytree(converted(), scratch_folder() / "tiny-higgs")
     codec().save_pretrained(folder / "audio_tokenizer")
     return folder
 
 
 @functools.cache
 def original():
-    folder = shutil.copytree(converted(), _folder())
+    folder = shutil.copytree(converted(), scratch_folder() / "tiny-higgs")
     tensors = {
         name.replace("model.embed_audio_tokens.embed_audio_tokens", "audio_codebook_embeddings")
         .replace("audio_lm_head", "audio_decoder_proj.audio_lm_head")

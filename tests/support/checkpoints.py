@@ -1,4 +1,4 @@
-"""Small random checkpoints of every family, saved by transformers. They need no network."""
+"""Small random checkpoints of every family, and the small files of published ones. They need no network."""
 
 import atexit
 import functools
@@ -7,9 +7,12 @@ import shutil
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from fastlook._checkpoint.opening import open_checkpoint
 
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 VISION_FAMILIES = (
@@ -227,7 +230,7 @@ RECIPES = {
 }
 
 
-def _randomize(model):
+def randomize(model):
     """The usual initial weights make attention uniform, norms one and biases zero, which hides bugs."""
     generator = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.named_parameters()):
@@ -261,7 +264,7 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     auto = transformers.AutoModelForImageTextToText if image_settings else transformers.AutoModelForCausalLM
     with torch.random.fork_rng(devices=[]):
         model = auto.from_config(transformers.AutoConfig.for_model(**settings))
-    _randomize(model)
+    randomize(model)
     transformers.logging.disable_progress_bar()
     model.save_pretrained(folder, **saving)
     tokenizer = tiny_tokenizer()
@@ -274,9 +277,27 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     return folder
 
 
+def scratch_folder():
+    """An empty folder that lasts as long as the process, for what is cached across tests."""
+    root = Path(tempfile.mkdtemp(prefix="fastlook-tests-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return root
+
+
 @functools.cache
 def tiny_checkpoint(family):
     """The folder of a family's checkpoint, made once per process. Copy it before changing it."""
-    root = Path(tempfile.mkdtemp(prefix="fastlook-tests-"))
-    atexit.register(shutil.rmtree, root, ignore_errors=True)
-    return save_checkpoint(family, root / f"tiny-{family}")
+    return save_checkpoint(family, scratch_folder() / f"tiny-{family}")
+
+
+@functools.cache
+def opened(family):
+    return open_checkpoint(tiny_checkpoint(family))
+
+
+def published(name):
+    """The folder of a real checkpoint's small files. Skips the test where they are absent."""
+    folder = Path(__file__).parents[3] / "shared" / "checkpoints" / name
+    if not folder.is_dir():
+        pytest.skip(f"needs the metadata of {name}")
+    return folder

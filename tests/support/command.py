@@ -1,4 +1,4 @@
-"""Runs the `fastlook` command, in this process or in one of its own."""
+"""Runs the `fastlook` command, in this process or in one of its own, and Python in a fresh one."""
 
 import io
 import os
@@ -14,7 +14,7 @@ from PIL import Image
 
 from fastlook._cli import main
 
-SOURCE = Path(__file__).parents[2] / "src"
+ROOT = Path(__file__).parents[2]
 
 
 def run(*arguments):
@@ -24,10 +24,25 @@ def run(*arguments):
     return SimpleNamespace(status=ended.value.code, out=out.getvalue(), err=err.getvalue())
 
 
+def _environment(changes):
+    """A child imports this checkout and its tests, whatever is installed."""
+    env = os.environ | {"OMP_NUM_THREADS": "1"} | (changes or {})
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "src"), str(ROOT), env.get("PYTHONPATH")]))
+    return {name: value for name, value in env.items() if value is not None}
+
+
 def start(*arguments, env=None, **pipes):
-    env = os.environ | {"OMP_NUM_THREADS": "1"} | (env or {})
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SOURCE), env.get("PYTHONPATH")]))
-    return subprocess.Popen([sys.executable, "-m", "fastlook", *map(str, arguments)], env=env, **pipes)
+    """`env` changes the environment, where None removes a variable."""
+    command = [sys.executable, "-m", "fastlook", *map(str, arguments)]
+    return subprocess.Popen(command, env=_environment(env), **pipes)
+
+
+def python(*arguments, env=None, **options):
+    """Runs the interpreter, which must succeed. The result holds `stdout` and `stderr`."""
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=_environment(env), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def picture(number):

@@ -26,6 +26,7 @@ from fastlook._bench.reference import model_inputs, random_model
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.tracing import trace_logits
+from tests.support.oracle import with_forced
 
 
 class FullSize:
@@ -68,10 +69,7 @@ class FullSize:
         `edit(model)` may change the weights first, as a check of a quantized model needs.
         The model is freed on return.
         """
-        inputs = self.oracle_inputs(dtype)
-        fed = torch.tensor([self.forced[:-1]], dtype=torch.long, device=self.device)
-        tails = {"input_ids": fed, "attention_mask": torch.ones_like(fed), "mm_token_type_ids": 0 * fed}
-        inputs |= {name: torch.cat((inputs[name], tail), 1) for name, tail in tails.items() if name in inputs}
+        inputs = with_forced(self.oracle_inputs(dtype), self.forced)
         model = random_model(self.folder, self.device, dtype)
         if edit:
             edit(model)

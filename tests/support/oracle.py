@@ -40,14 +40,20 @@ def reference_inputs(folder, prompt, images=None, **image_options):
     return dict(processor(text=[text], add_special_tokens=adds_bos, return_tensors="pt", **options))
 
 
+def with_forced(inputs, forced):
+    """The inputs followed by all but the last of `forced`, so that one pass predicts each of them."""
+    fed = torch.tensor([forced[:-1]], dtype=torch.long, device=inputs["input_ids"].device)
+    tails = {"input_ids": fed, "attention_mask": torch.ones_like(fed), "mm_token_type_ids": 0 * fed}
+    return inputs | {
+        name: torch.cat((inputs[name], tail), 1) for name, tail in tails.items() if name in inputs
+    }
+
+
 @torch.inference_mode()
 def reference_logits(folder, prompt, images=None, *, forced, **image_options):
     """float32 [len(forced), vocab]: row i is the logits from which forced[i] is chosen, in one pass."""
     inputs = reference_inputs(folder, prompt, images, **image_options)
-    fed = torch.tensor([forced[:-1]], dtype=torch.long)
-    tails = {"input_ids": fed, "attention_mask": torch.ones_like(fed), "mm_token_type_ids": 0 * fed}
-    inputs |= {name: torch.cat((inputs[name], tail), dim=1) for name, tail in tails.items() if name in inputs}
-    return reference_model(folder)(**inputs).logits[0, -len(forced) :].float()
+    return reference_model(folder)(**with_forced(inputs, forced)).logits[0, -len(forced) :].float()
 
 
 @torch.inference_mode()

@@ -1,0 +1,52 @@
+"""The tiny checkpoints as GPTQ and AWQ would store them."""
+
+import shutil
+
+import torch
+from safetensors.torch import save_file
+
+from tests.checkpoint.folders import edit_json, tensors_of
+from tests.support.checkpoints import tiny_checkpoint
+
+
+def _words(codes, places=range(8)):
+    """Packs the last axis, putting code places[i] of each eight in bits 4i and up."""
+    eights = codes.long().unflatten(-1, (-1, 8))
+    return sum(eights[..., place] << 4 * i for i, place in enumerate(places)).int()
+
+
+def _packed_and_rounded(matrix, method, group_size):
+    rows, columns = matrix.shape
+    generator = torch.Generator().manual_seed(columns)  # matrices that share an input share their order
+    group = (
+        torch.randperm(columns, generator=generator) if method == "gptq" else torch.arange(columns)
+    ) // group_size
+    scales = (
+        matrix.std() * (0.3 + 0.1 * torch.rand(rows, columns // group_size, generator=generator))
+    ).half()
+    zeros = torch.randint(7, 10, scales.shape, generator=generator)
+    codes = (matrix / scales[:, group] + zeros[:, group]).round().clamp(0, 15)
+    if method == "gptq":
+        tensors = {"qweight": _words(codes).T, "qzeros": _words(zeros.T - 1), "g_idx": group.int()}
+    else:
+        places = (0, 2, 4, 6, 1, 3, 5, 7)
+        tensors = {"qweight": _words(codes.T, places), "qzeros": _words(zeros.T, places)}
+    return tensors | {"scales": scales.T}, (codes - zeros[:, group]) * scales[:, group]
+
+
+def copy_with(family, folder, tensors, settings=None):
+    shutil.copytree(tiny_checkpoint(family), folder)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    if settings:
+        edit_json(folder / "config.json", quantization_config=settings)
+    return folder
+
+
+def packed_and_dense(family, root, settings):
+    """A folder with every `_proj` matrix packed as `settings` say, and one with them dequantized."""
+    dense = tensors_of(family)
+    packed, method, group_size = dict(dense), settings["quant_method"], settings["group_size"]
+    for name in [name for name in dense if name.endswith("_proj.weight")]:
+        tensors, dense[name] = _packed_and_rounded(packed.pop(name), method, group_size)
+        packed |= {name.removesuffix("weight") + key: tensor for key, tensor in tensors.items()}
+    return copy_with(family, root / "packed", packed, settings), copy_with(family, root / "dense", dense)
