@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from fastlook._kernels.attention import PagedAttention
 from fastlook._kernels.launcher import Card
 from fastlook._ops.types import PAGE_SIZE, Attention
-from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, make_step, moved
+from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, attention_kernels, make_step, moved
 
 
 def by_definition(queries, cache, step, window):
@@ -34,6 +33,10 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
         (BF16, 8, 2, 128, None, [(0, 1)]),
         (BF16, 8, 2, 128, None, [(900, 1)]),
         (BF16, 8, 2, 128, None, [(398, 5), (15, 1), (16, 1), (0, 3)]),
+        (BF16, 8, 2, 128, None, [(398, 5)]),
+        (BF16, 4, 1, 128, None, [(300, 19)]),
+        (FP16, 7, 1, 80, 100, [(140, 9)]),
+        (FP16, 2, 2, 64, None, [(0, 37)]),
         (BF16, 8, 2, 128, 50, [(398, 5), (20, 1)]),
         (FP16, 2, 2, 64, 220, [(300, 11), (7, 2)]),
         (FP16, 7, 1, 80, None, [(230, 2)]),
@@ -42,6 +45,9 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
         (BF16, 4, 2, 128, None, [(40, 1), (0, 150), (85, 66)]),
         (FP16, 2, 1, 64, 90, [(230, 140)]),
         pytest.param(BF16, 32, 8, 128, None, [(2500, 1)], marks=pytest.mark.gpu),
+        pytest.param(BF16, 32, 8, 128, None, [(2500, 5)], marks=pytest.mark.gpu),
+        pytest.param(BF16, 32, 8, 128, None, [(2336, 33)], marks=pytest.mark.gpu),
+        pytest.param(BF16, 8, 4, 256, None, [(3000, 21)], marks=pytest.mark.gpu),
         pytest.param(
             BF16, 32, 8, 128, None, [(9000, 1), (2340, 20), (0, 700), (1000, 300)], marks=pytest.mark.gpu
         ),
@@ -52,7 +58,9 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
 def test_attention_over_pages(fast_ops, dtype, heads, kv_heads, head_dim, window, sequences):
     ops = fast_ops(dtype)
     has_long_runs = any(new > ops.short_run for _, new in sequences)
-    step, pages = make_step(sequences, padding=0 if has_long_runs or len(sequences) == 1 else 2)
+    step, pages = make_step(
+        sequences, padding=0 if has_long_runs or sum(new for _, new in sequences) == 1 else 2
+    )
     cache = filled_cache(step, pages, kv_heads, head_dim, dtype)
     queries = (2 * torch.randn(len(step.slots), heads, head_dim)).to(dtype).float()
     qkv = torch.cat(
@@ -73,7 +81,7 @@ def test_attention_over_pages(fast_ops, dtype, heads, kv_heads, head_dim, window
 def test_a_t4_gets_a_block_that_fits_its_shared_memory(fast_ops):
     launcher = fast_ops(FP16).launcher
     launcher.card = Card(75, 40, 64 * 1024)
-    assert PagedAttention(launcher, 32, 8, 128)._kernel.shared_bytes < 63 * 1024
+    assert all(kernel.shared_bytes < 63 * 1024 for kernel in attention_kernels(launcher))
 
 
 def test_windows_of_patches(fast_ops):
@@ -92,3 +100,16 @@ def test_attention_within_tiles(fast_ops, dtype, tiles, rows, head_dim):
     assert_rounds_to(
         actual.flatten(0, 1), REFERENCE.attend_patches(*parts.float().unbind(2)).flatten(0, 1), dtype
     )
+
+
+@pytest.mark.parametrize("multiprocessors", [3, 16])
+@pytest.mark.parametrize("rows", [1, 5])
+def test_blocks_merge_their_parts_and_leave_the_mailboxes_empty(fast_ops, multiprocessors, rows):
+    ops, attention = fast_ops(BF16), Attention(None, None, None, None, 4, 1, 32, None)
+    ops.launcher.card = ops.launcher.card._replace(multiprocessors=multiprocessors)
+    step, pages = make_step([(3300, rows)])
+    cache = filled_cache(step, pages, 1, 32, BF16)
+    queries = (2 * torch.randn(rows, 4, 32)).bfloat16().float()
+    actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, step)))
+    assert_rounds_to(actual, by_definition(queries, cache, step, None), BF16)
+    assert not any(paged._mailboxes.any() for paged in ops._paged.values())

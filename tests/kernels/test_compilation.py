@@ -7,13 +7,13 @@ import torch
 
 from fastlook._errors import FastlookWarning
 from fastlook._kernels import compiler, flash
-from fastlook._kernels.attention import PagedAttention
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.linear import Epilogue, Heads, plan_product
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source, _rotate_kernel, _rows_kernel
 from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
+from tests.support.steps import attention_kernels
 
 pytest.importorskip("cuda.bindings")
 
@@ -39,7 +39,7 @@ def test_every_source_compiles(card):
     dtype = torch.float16 if card.architecture in (75, 89) else torch.bfloat16
     launcher = Launcher(card, torch.device("cpu"), dtype, pdl=card.architecture >= 90)
     kernels = [plan_product(card, *product, False, Heads(32, 8, 128)).kernel for product in PRODUCTS]
-    kernels += [PagedAttention(launcher, 32, 8, 128)._kernel, _rotate_kernel(32, 8, 128, True)]
+    kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
     programs += [Program.of("unpack.cu", FORMAT=Format.INT4, K=4096, GROUP=128)]

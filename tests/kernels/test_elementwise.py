@@ -36,6 +36,16 @@ def test_embedding_resolves_tokens_that_are_still_on_the_device(fast_ops):
         assert torch.equal(embedded.cpu(), table[[7, 49, 0, 30, 0]])
 
 
+@pytest.mark.parametrize("shape", [(1,), (8, 5), (8, 32), (8, 40)])
+def test_words_reach_the_device_and_come_back(fast_ops, shape):
+    ops, words = fast_ops(BF16), np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
+    held = torch.zeros(shape, dtype=torch.int32, device=ops.device)
+    assert ops.write(words, held) is held
+    back = ops.download(ops.write(words))
+    assert held.tolist() == words.tolist()  # which also waits for the download
+    assert back.tolist() == words.tolist()
+
+
 def test_quick_gelu(fast_ops):
     ops, x = fast_ops(BF16), (30 * torch.randn(5, 72)).bfloat16()
     expected = REFERENCE.activate(x.float(), "quick_gelu")

@@ -4,6 +4,7 @@ from dataclasses import fields, is_dataclass, replace
 
 import torch
 
+from fastlook._kernels.attention import PagedAttention
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE, Run, Step
 
@@ -29,6 +30,11 @@ def assert_rounds_to(actual, expected, dtype, roundings=2):
     assert error.max() < roundings * torch.finfo(dtype).eps / 2, error
 
 
+def attention_kernels(launcher):
+    paged = PagedAttention(launcher, 32, 8, 128)
+    return [variant.kernel for variant in (paged._any_rows, paged._short_run, paged._long_run)]
+
+
 def make_step(sequences, padding=0, short_run=64):
     """A step over shuffled pages for (cached, new) token counts, and the number of pages that it needs."""
     width = max(-(-(cached + new) // PAGE_SIZE) for cached, new in sequences)
@@ -40,5 +46,6 @@ def make_step(sequences, padding=0, short_run=64):
         for place in range(cached, cached + new):
             slot = int(page_table[table, place // PAGE_SIZE]) * PAGE_SIZE + place % PAGE_SIZE
             rows.append((place, place + 1, 2 * place, slot, place + 1, cached, table))
+    one_run = len(sequences) - len(long_runs) == 1
     columns = torch.tensor(rows + [(0,) * 7] * padding, dtype=torch.int32).T.contiguous()
-    return Step(columns[:3], *columns[3:], page_table, tuple(long_runs)), page_table.numel() + 1
+    return Step(columns[:3], *columns[3:], page_table, tuple(long_runs), one_run), page_table.numel() + 1

@@ -1,6 +1,7 @@
 """Launches attention.cu."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,37 +9,31 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Kernel, Launcher
 
-_MAX_SPLITS = 16
 _NO_WINDOW = 2**30
+_MOST_NARROW_ROWS = 8  # a longer run would read its keys too often, and takes wide blocks
+
+
+class _Variant(NamedTuple):
+    kernel: Kernel
+    head_blocks: int  # the blocks that one row's heads need
+    block_rows: int
+    max_splits: int
 
 
 class PagedAttention:
     """For one shape of heads. Owns the scratch memory through which a row's blocks merge their parts."""
 
-    def __init__(self, launcher: Launcher, heads: int, kv_heads: int, head_dim: int, warps: int = 12) -> None:
-        card = launcher.card
-        warp_bytes = 2 * 16 * (2 * head_dim + 16)
-        blocks_per_sm = 2 if card.shared_bytes > 128 * 1024 and head_dim <= 128 else 1
-        warps = min(warps, (card.shared_bytes // blocks_per_sm - 2048) // warp_bytes)
-        program = Program.of(
-            "attention.cu",
-            HEADS=heads,
-            KV_HEADS=kv_heads,
-            HEAD_DIM=head_dim,
-            WARPS=warps,
-            MAX_SPLITS=_MAX_SPLITS,
-            BLOCKS_PER_SM=blocks_per_sm,
-            SHARED_BYTES=warps * warp_bytes,
-        )
+    def __init__(self, launcher: Launcher, heads: int, kv_heads: int, head_dim: int) -> None:
         self._launcher = launcher
-        self._kernel = Kernel(program, "attention", 32 * warps, warps * warp_bytes)
-        self._head_blocks = kv_heads * -(-heads // kv_heads // 8)
+        self._shape = heads, kv_heads, head_dim
+        self._any_rows = self._variant(warps=12, tiles=1, max_splits=16)
+        self._short_run = self._variant(warps=12, tiles=3, max_splits=16, prefetch=1)
+        self._long_run = self._variant(warps=12, tiles=4, max_splits=16, prefetch=2)
         self._scale = math.log2(math.e) / math.sqrt(head_dim)
-        self._most_blocks = 8 * card.multiprocessors
-        self._parts = torch.empty(
-            self._most_blocks, 8, head_dim + 4, device=launcher.device, dtype=torch.float32
+        self._most_blocks = 8 * launcher.card.multiprocessors
+        self._mailboxes = torch.zeros(
+            self._most_blocks, 8, head_dim // 2, 4, device=launcher.device, dtype=torch.float32
         )
-        self._arrivals = torch.zeros(self._most_blocks, dtype=torch.int32, device=launcher.device)
 
     def __call__(
         self,
@@ -49,28 +44,48 @@ class PagedAttention:
         tables: Tensor,
         page_table: Tensor,
         window: int | None,
+        one_run: bool,
     ) -> Tensor:
         """Padding rows of the result are left unwritten."""
-        rows = len(queries)
-        # One row's blocks must all be resident at once, or the next kernel cannot start loading.
-        blocks = self._launcher.card.multiprocessors if rows == 1 else self._most_blocks
-        splits = min(max(blocks // (rows * self._head_blocks), 1), _MAX_SPLITS)
+        rows, multiprocessors = len(queries), self._launcher.card.multiprocessors
+        variant, row_step = self._any_rows, 1
+        if one_run and rows > 1:
+            variant = self._short_run if rows <= _MOST_NARROW_ROWS else self._long_run
+            row_step = variant.block_rows
+        tasks = -(-rows // row_step) * variant.head_blocks
+        # One run's blocks must all be resident at once, or the next kernel cannot start loading.
+        blocks = multiprocessors if one_run or rows == 1 else self._most_blocks
+        splits = min(max(blocks // tasks, 1), variant.max_splits)
         out = queries.new_empty(queries.shape)
         self._launcher(
-            self._kernel,
-            (max(splits * self._head_blocks * rows, self._launcher.card.multiprocessors),),
-            *(
-                queries,
-                queries.stride(0),
-                rows,
-                splits,
-                cache,
-                lengths,
-                cached,
-                tables,
-                page_table,
-                page_table.stride(0),
-            ),
-            *(window or _NO_WINDOW, self._scale, self._parts, self._arrivals, out),
+            variant.kernel,
+            (max(splits * tasks, multiprocessors),),
+            *(queries, queries.stride(0), rows, row_step, splits, cache),
+            *(lengths, cached, tables, page_table, page_table.stride(0)),
+            *(window or _NO_WINDOW, self._scale, self._mailboxes, out),
         )
         return out
+
+    def _variant(self, warps: int, tiles: int, max_splits: int, prefetch: int = 0) -> _Variant:
+        card, (heads, kv_heads, head_dim) = self._launcher.card, self._shape
+        warp_bytes = 2 * 16 * (2 * head_dim + 16)
+        blocks_per_sm = (
+            2 if card.shared_bytes > 128 * 1024 and head_dim <= 128 and tiles <= 3 and warps <= 12 else 1
+        )
+        warps = min(warps, (card.shared_bytes // blocks_per_sm - 2048) // warp_bytes)
+        tiles = min(tiles, warps)
+        warps, columns = warps // tiles * tiles, 8 * tiles
+        program = Program.of(
+            "attention.cu",
+            HEADS=heads,
+            KV_HEADS=kv_heads,
+            HEAD_DIM=head_dim,
+            WARPS=warps,
+            TILES=tiles,
+            PREFETCH=prefetch,
+            BLOCKS_PER_SM=blocks_per_sm,
+            SHARED_BYTES=warps * warp_bytes,
+        )
+        group = heads // kv_heads
+        kernel = Kernel(program, "attention", 32 * warps, warps * warp_bytes)
+        return _Variant(kernel, kv_heads * -(-group // columns), max(columns // group, 1), max_splits)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from fastlook._kernels.compiler import Program, cached_binary, checked
 
-Argument = Tensor | int | float | None
+Argument = Tensor | int | float | bytes | None  # bytes come last, and fill a struct
+MAX_STRUCT_BYTES = 1024
 _MAX_ARGUMENTS = 16
 _FLOAT, _WORD = struct.Struct("<f4x"), struct.Struct("<q")
 
@@ -42,9 +43,13 @@ def pack_arguments(arguments: tuple[Argument, ...]) -> bytes:
     """Eight little-endian bytes each, of which a parameter takes as many as its type has."""
     return b"".join(
         [
-            _FLOAT.pack(value)
+            _WORD.pack(value.data_ptr())
+            if isinstance(value, Tensor)
+            else _FLOAT.pack(value)
             if isinstance(value, float)
-            else _WORD.pack(value.data_ptr() if isinstance(value, Tensor) else value or 0)
+            else value
+            if isinstance(value, bytes)
+            else _WORD.pack(value or 0)
             for value in arguments
         ]
     )
@@ -61,7 +66,7 @@ class Launcher:
         self.modules: dict[Program, Any] = {}
         self._functions: dict[Kernel, Any] = {}
         self._noted: set[Program] | None = None
-        self._arguments = ctypes.create_string_buffer(8 * _MAX_ARGUMENTS)
+        self._arguments = ctypes.create_string_buffer(8 * _MAX_ARGUMENTS + MAX_STRUCT_BYTES)
         first = ctypes.addressof(self._arguments)
         self._pointers = (ctypes.c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
 

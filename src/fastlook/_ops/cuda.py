@@ -11,7 +11,7 @@ from torch import Tensor
 from fastlook._errors import FastlookWarning
 from fastlook._kernels import resampling, rowwise
 from fastlook._kernels.elementwise import for_each
-from fastlook._kernels.launcher import Card, Launcher
+from fastlook._kernels.launcher import MAX_STRUCT_BYTES, Card, Launcher
 from fastlook._kernels.linear import Epilogue, Heads
 from fastlook._kernels.packing import Matrix, pack
 from fastlook._kernels.rowwise import Source
@@ -39,6 +39,19 @@ class CudaOps(CudaAttention):
 
     def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
         self.launcher.compile_ahead(lambda: rehearse((*ROW_BUCKETS, self.short_run + 16)))
+
+    def write(self, words: np.ndarray, out: Tensor | None = None) -> Tensor:
+        if words.nbytes > MAX_STRUCT_BYTES:
+            return super().write(words, out)
+        if out is None:
+            out = torch.empty(words.shape, dtype=torch.int32, device=self.device)
+        for_each(self.launcher, "write_words", words.size, out, words.tobytes())
+        return out
+
+    def download(self, words: Tensor) -> Tensor:
+        out = torch.empty(words.shape, dtype=torch.int32, pin_memory=self._on_cuda)
+        for_each(self.launcher, "copy_words", words.numel(), words, out)
+        return out
 
     # Building blocks
 
@@ -89,8 +102,9 @@ class CudaOps(CudaAttention):
 
     # The decoder
 
-    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
-        out = tokens.new_empty(len(tokens), table.shape[1], dtype=table.dtype)
+    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = tokens.new_empty(len(tokens), table.shape[1], dtype=table.dtype)
         for_each(self.launcher, "embed", out.numel() // 8, tokens, sampled, table, table.shape[1] // 8, out)
         return out
 

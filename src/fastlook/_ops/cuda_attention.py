@@ -30,9 +30,8 @@ class CudaAttention(Ops):
     def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
         heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
         paged = self._paged.get(heads) or self._paged.setdefault(heads, PagedAttention(self.launcher, *heads))
-        return paged(
-            queries, cache, step.lengths, step.cached, step.tables, step.page_table, attention.window
-        )
+        places = step.lengths, step.cached, step.tables, step.page_table
+        return paged(queries, cache, *places, attention.window, step.one_run)
 
     def attend_run(self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run) -> Tensor:
         if not flash.serves(self.launcher.card, attention.head_dim):

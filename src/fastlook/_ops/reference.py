@@ -31,6 +31,14 @@ class Ops:
         host.numpy()[...] = values
         return host.to(self.device, non_blocking=True)
 
+    def write(self, words: np.ndarray, out: Tensor | None = None) -> Tensor:
+        """`upload` for the int32 values of every step. A kernel must not read them before its wait."""
+        return self.upload(words) if out is None else out.copy_(self.upload(words))
+
+    def download(self, words: Tensor) -> Tensor:
+        """Starts to copy int32 values to the host. The result must be kept until the stream has got there."""
+        return words.to("cpu", non_blocking=self._on_cuda)
+
     @property
     def _on_cuda(self) -> bool:
         return self.device.type == "cuda"
@@ -84,10 +92,10 @@ class Ops:
 
     # The decoder
 
-    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
         """A token of -1 - i stands for sampled[i], which the host has not seen yet."""
         resolved = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
-        return F.embedding(resolved.clamp(min=0), table)
+        return torch.index_select(table, 0, resolved.clamp(min=0), out=out)
 
     def merge_features(self, hidden: Tensor, rows: Tensor, features: Tensor) -> None:
         hidden.index_copy_(0, rows, features)

@@ -77,6 +77,7 @@ class Step(NamedTuple):
     tables: Tensor  # [rows] the row's sequence, as a row of `page_table`
     page_table: Tensor  # [sequences, pages]
     long_runs: tuple[Run, ...]
+    one_run: bool = False  # true only if the short rows, padding aside, are one run; a kernel can use that
 
     @property
     def short_rows(self) -> int:

@@ -19,7 +19,8 @@ class Captured(NamedTuple, Generic[R]):
     def replay(self, tensors: Sequence[Tensor]) -> R:
         """The result is valid until any graph of the same pool is replayed."""
         for held, tensor in zip(self.inputs, tensors, strict=True):
-            held.copy_(tensor)
+            if held is not tensor:
+                held.copy_(tensor)
         self.graph.replay()
         return self.output
 

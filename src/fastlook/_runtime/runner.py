@@ -19,7 +19,8 @@ from fastlook._runtime.kv_cache import KVCache
 from fastlook._runtime.memory import MemoryPlan, release_unused, reserve_working_memory
 from fastlook._scheduling.scheduler import Chunk
 
-GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+GRAPH_ROWS = (1, 2, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
+_MOST_ROWS_WITH_HEAD = 8  # a graph of so few rows ends in the logits of them all
 _MAX_GRAPHS = 64
 
 
@@ -68,45 +69,61 @@ class Runner:
         for chunk in chunks:
             self.cache.record_pages(chunk.sequence)
 
-        long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
-        is_deep = placed is not None and len(placed.features) > 1
-        graphs = None if long_runs or is_deep or rows > GRAPH_ROWS[-1] else self._graphs
-        padded = GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)] if graphs is not None else rows
-        packed = self.ops.upload(step_inputs.pack(chunks, padded))
-        hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding)
-        if placed:
-            self.ops.merge_features(hidden, placed.rows, placed.features[0])
-
         jobs, last_rows = [], []
         for run, (job, _, _, samples) in zip(runs, chunks, strict=True):
             for back in range(len(job.draft) + samples, 0, -1):
                 jobs.append(job)
                 last_rows.append(run.first_row + run.rows - back)
         wanted = None if len(last_rows) == rows else self.ops.upload(np.array(last_rows, np.int64))
-        width = self._table_width(runs, rounded=graphs is not None)
-        if graphs is not None:
-            hidden = self._graphed_step(graphs, hidden, packed, width)
-            hidden = hidden[:rows] if wanted is None else hidden[wanted]
+
+        is_short = runs[-1].rows <= self.ops.short_run and rows <= GRAPH_ROWS[-1]
+        if self._graphs is not None and is_short and (placed is None or len(placed.features) == 1):
+            result = self._graphed_step(self._graphs, chunks, runs, placed)
+            result = result[:rows] if wanted is None else result[wanted]
+            if rows <= _MOST_ROWS_WITH_HEAD:
+                return (result if jobs else None), jobs
         else:
-            step = step_inputs.unpack(packed, self.cache.page_table[:, :width], long_runs)
-            deep = DeepFeatures(placed.rows, placed.features[1:]) if placed and is_deep else None
-            hidden = self.decoder.forward(hidden, step, self.cache.layers, deep, wanted)
-        return (self.decoder.logits(hidden) if jobs else None), jobs
+            result = self._direct_step(chunks, runs, placed, wanted)
+        return (self.decoder.logits(result) if jobs else None), jobs
 
     def sample(self, logits: Tensor, jobs: list[Job]) -> sampler.Samples:
         samples = sampler.sample(logits, jobs, self.ops)
         self._sampled = samples.on_device
         return samples
 
-    def _graphed_step(self, graphs: GraphPool[Tensor], hidden: Tensor, packed: Tensor, width: int) -> Tensor:
-        key = (len(hidden), width)
+    def _direct_step(
+        self, chunks: list[Chunk[Job]], runs: list[Run], placed: DeepFeatures | None, wanted: Tensor | None
+    ) -> Tensor:
+        packed = self.ops.upload(step_inputs.pack(chunks, sum(run.rows for run in runs)))
+        long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
+        table = self.cache.page_table[:, : self._table_width(runs, rounded=False)]
+        step = step_inputs.unpack(packed, table, long_runs, one_run=len(runs) - len(long_runs) == 1)
+        has_deep = placed is not None and len(placed.features) > 1
+        deep = DeepFeatures(placed.rows, placed.features[1:]) if placed and has_deep else None
+        return self.decoder.forward(self._embed(packed, placed), step, self.cache.layers, deep, wanted)
+
+    def _graphed_step(
+        self,
+        graphs: GraphPool[Tensor],
+        chunks: list[Chunk[Job]],
+        runs: list[Run],
+        placed: DeepFeatures | None,
+    ) -> Tensor:
+        rows = GRAPH_ROWS[bisect_left(GRAPH_ROWS, runs[-1].first_row + runs[-1].rows)]
+        key = _, width, one_run = rows, self._table_width(runs, rounded=True), len(runs) == 1
+        fields = step_inputs.pack(chunks, rows)
         if captured := graphs.find(key):
-            return captured.replay((hidden, packed))
+            hidden, packed = captured.inputs
+            self._embed(self.ops.write(fields, packed), placed, hidden)
+            return captured.replay(captured.inputs)
 
         def run(hidden: Tensor, packed: Tensor) -> Tensor:
-            step = step_inputs.unpack(packed, self.cache.page_table[:, :width])
-            return self.decoder.forward(hidden, step, self.cache.layers)
+            step = step_inputs.unpack(packed, self.cache.page_table[:, :width], one_run=one_run)
+            hidden = self.decoder.forward(hidden, step, self.cache.layers)
+            return self.decoder.logits(hidden) if rows <= _MOST_ROWS_WITH_HEAD else hidden
 
+        packed = self.ops.upload(fields)
+        hidden = self._embed(packed, placed)
         result = run(hidden, packed)
         try:
             graphs.capture(key, run, (hidden, packed))
@@ -119,6 +136,12 @@ class Runner:
             warnings.warn(message, FastlookWarning, stacklevel=1)
             graphs.clear()  # their pool may be left half-open
         return result
+
+    def _embed(self, packed: Tensor, placed: DeepFeatures | None, out: Tensor | None = None) -> Tensor:
+        hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding, out)
+        if placed:
+            self.ops.merge_features(hidden, placed.rows, placed.features[0])
+        return hidden
 
     def _table_width(self, runs: list[Run], rounded: bool) -> int:
         whole = self.cache.page_table.shape[1]
@@ -155,8 +178,7 @@ class Runner:
         decoder = self.decoder.distinct_layers()
         for rows in row_counts:
             packed = self.ops.upload(step_inputs.pack((), rows))
-            hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, decoder.embedding)
             long_runs = (Run(0, rows, 0, 0),) if rows > self.ops.short_run else ()
-            step = step_inputs.unpack(packed, self.cache.page_table, long_runs)
-            hidden = decoder.forward(hidden, step, self.cache.layers)
+            step = step_inputs.unpack(packed, self.cache.page_table, long_runs, one_run=True)
+            hidden = decoder.forward(self._embed(packed, None), step, self.cache.layers)
             self.ops.sample(decoder.logits(hidden), packed)

@@ -1,5 +1,6 @@
 """From a step's logits to its tokens, without waiting for the device."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -38,6 +39,10 @@ class Samples:
         if self._arrived:
             self._arrived.synchronize()
         return self._host[0].tolist()
+
+    def __del__(self) -> None:
+        with suppress(RuntimeError):  # the device is lost
+            self.tokens()  # a kernel must not write to host memory that has been given back
 
     def scores(self, row: int, count: int) -> Scores:
         chosen, values, tokens = (tensor[row].tolist() for tensor in self._host[1:])
@@ -92,15 +97,15 @@ def sample(logits: Tensor, jobs: list[Job], ops: Ops) -> Samples:
         apply_penalties(logits, penalties, ops)
     if any(job.grammar for job in jobs):
         _apply_grammars(logits, jobs, guesses, ops)
-    tokens = ops.sample(logits, ops.upload(_settings(jobs, guesses)))
+    tokens = ops.sample(logits, ops.write(_settings(jobs, guesses)))
     for row, trace in traces.items():
         tokens[row] = trace.forced[jobs[row].generated]
     for row, job in enumerate(jobs):
         job.sampled_row = row
 
-    results = [tokens]
+    host = [ops.download(tokens)]
     if logprobs is not None:
-        results += [logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), *logprobs.topk(max(wanted))]
-    host = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in results]
+        scores = logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), *logprobs.topk(max(wanted))
+        host += [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in scores]
     arrived = torch.cuda.current_stream(ops.device).record_event() if tokens.is_cuda else None
     return Samples(jobs, tokens, host, arrived)

@@ -11,6 +11,7 @@ from fastlook._scheduling.scheduler import Chunk
 
 TOKENS, POSITIONS, SLOTS, LENGTHS, CACHED, TABLES = 0, slice(1, 4), 4, 5, 6, 7
 FIELDS = 8
+_MOST_PLAIN_ROWS = 16  # so few are packed faster one by one
 
 
 def pack(chunks: Iterable[Chunk[Job]], rows: int) -> np.ndarray:
@@ -18,11 +19,21 @@ def pack(chunks: Iterable[Chunk[Job]], rows: int) -> np.ndarray:
     packed = np.zeros((FIELDS, rows), np.int32)
     row = 0
     for job, cached, count, _ in chunks:
-        if count == 1 and cached >= job.prompt_length:
-            token = job.tokens[cached] if cached < len(job.tokens) else -1 - job.sampled_row
-            position = cached + job.position_shift
-            slot = job.pages[cached // PAGE_SIZE] * PAGE_SIZE + cached % PAGE_SIZE
-            packed[:, row] = token, position, position, position, slot, cached + 1, cached, job.table
+        if cached >= job.prompt_length and count <= _MOST_PLAIN_ROWS:
+            tokens = [*job.tokens[cached : cached + count], *job.draft, -1 - job.sampled_row]
+            for at, token in enumerate(tokens[:count], cached):
+                position = at + job.position_shift
+                slot = job.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE
+                packed[:, row + at - cached] = (
+                    token,
+                    position,
+                    position,
+                    position,
+                    slot,
+                    at + 1,
+                    cached,
+                    job.table,
+                )
         else:
             _pack_run(packed[:, row : row + count], job, cached)
         row += count
@@ -45,13 +56,8 @@ def _pack_run(out: np.ndarray, job: Job, cached: int) -> None:
     out[TABLES] = job.table
 
 
-def unpack(packed: Tensor, page_table: Tensor, long_runs: tuple[Run, ...] = ()) -> Step:
-    return Step(
-        packed[POSITIONS],
-        packed[SLOTS],
-        packed[LENGTHS],
-        packed[CACHED],
-        packed[TABLES],
-        page_table,
-        long_runs,
-    )
+def unpack(
+    packed: Tensor, page_table: Tensor, long_runs: tuple[Run, ...] = (), one_run: bool = False
+) -> Step:
+    slots, lengths, cached, tables = packed[SLOTS:]
+    return Step(packed[POSITIONS], slots, lengths, cached, tables, page_table, long_runs, one_run)

@@ -9,6 +9,7 @@
 
 #define __device__
 #define __global__
+#define __grid_constant__
 #define __shared__ static
 #define __launch_bounds__(...)
 #define INLINE inline
@@ -35,6 +36,8 @@ alignas(16) static unsigned char mailboxes[2][1024][32];
 static Thread threads[1024];
 static ucontext_t scheduler;
 static void (*body)();
+// Blocks run one after another. So those that exchange values run twice: first to send, then to receive.
+static bool needs_second_pass, is_second_pass;
 
 static Thread& me() { return threads[threadIdx.x]; }
 static void pause(State state) { me().state = state, swapcontext(&me().context, &scheduler); }
@@ -80,9 +83,13 @@ template <class... Parameters> void launch(void (*kernel)(Parameters...), const 
     Call{*(const Parameters*)(next += 8)...};
   };
   gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], 1, 1};
-  for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
-      for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_block();
+  needs_second_pass = false;
+  for (int pass = 0; pass <= needs_second_pass; pass++) {
+    is_second_pass = pass;
+    for (blockIdx.z = 0; blockIdx.z < gridDim.z; blockIdx.z++)
+      for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+        for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++) run_block();
+  }
 }
 }  // namespace emulator
 
@@ -92,6 +99,11 @@ template <class T> T __ldcg(const T* from) { return *from; }
 template <class T> T __shfl_xor_sync(unsigned, T value, int bit) { return emulator::exchange(value)(threadIdx.x % 32 ^ bit); }
 template <class T> T __shfl_sync(unsigned, T value, int lane) { return emulator::exchange(value)(lane); }
 template <class T> T __shfl_up_sync(unsigned, T value, int by) { return emulator::exchange(value)(max(int(threadIdx.x % 32) - by, 0)); }
+inline bool __any_sync(unsigned, bool value) {
+  auto of_lane = emulator::exchange(value);
+  for (int lane = 0; lane < 32; lane++) value |= of_lane(lane);
+  return value;
+}
 inline void __syncwarp() { emulator::pause(emulator::AT_WARP_BARRIER); }
 inline void __syncthreads() { emulator::pause(emulator::AT_BLOCK_BARRIER); }
 inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
@@ -100,12 +112,20 @@ inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigne
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __expf expf
+#define __trap abort
+#define __threadfence()
 
 inline unsigned shared_address(const void* pointer) { return (const unsigned char*)pointer - emulator::shared; }
 inline void signal_next_kernel() {}
 inline void wait_for_earlier_kernels() {}
 inline uint4 load_early(const uint4* from) { return *from; }
-inline unsigned arrive(unsigned* counter) { return (*counter)++; }
+inline void prefetch(const void*) {}
+inline float fast_exp2(float x) { return exp2f(x); }
+inline void send(float4* to, float4 value) { if (!emulator::is_second_pass) *to = value; }
+inline float4 receive(const float4* from, bool wanted, float4 otherwise) {
+  if (!emulator::is_second_pass) emulator::needs_second_pass = true, emulator::pause(emulator::DONE);
+  return wanted ? *from : otherwise;
+}
 
 inline void copy_async(void* to, const void* from, bool valid) {
   auto& me = emulator::me();

@@ -6,7 +6,6 @@ inline void publish_copies() {}
 inline void begin_products() {}
 inline void finish_products() {}
 template <class Sums> void pin(Sums&) {}
-inline float fast_exp2(float x) { return exp2f(x); }
 
 // An element of a swizzled operand, as the hardware finds it: by folding address bits 7-9 into bits 4-6.
 inline float swizzled(unsigned start, int row, int column) {

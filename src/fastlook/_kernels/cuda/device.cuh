@@ -25,13 +25,15 @@ INLINE uint4 load_early(const uint4* from) {
   return v;
 }
 
+INLINE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
 INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 // Copies 16 bytes to shared memory, or writes zeros there if not `valid`.
 INLINE void copy_async(void* to, const void* from, bool valid) {
 #if __CUDA_ARCH__ >= 800
   const unsigned address = shared_address(to);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(from), "r"(valid ? 16 : 0));
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(address), "l"(from), "r"((int)valid));
 #else
   *(uint4*)to = valid ? __ldcg((const uint4*)from) : uint4{};
 #endif
@@ -48,6 +50,11 @@ INLINE void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(LEFT_IN_FLIGHT) : "memory");
 #endif
+}
+
+INLINE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 }
 
 // A "pair" is two 16-bit floats of the model's dtype in one word.
@@ -146,9 +153,16 @@ INLINE unsigned transpose_matrix(unsigned matrix) {
   return out;
 }
 
-// Counts a block's arrival. Writes before a barrier that precedes it are visible to blocks that arrive later.
-INLINE unsigned arrive(unsigned* counter) {
-  unsigned before;
-  asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], 1;" : "=r"(before) : "l"(counter) : "memory");
-  return before;
+// Sixteen bytes from one block to another that is running, all at once or not yet.
+INLINE void send(float4* to, float4 v) {
+  asm volatile("{ .reg .b64 l, h; .reg .b128 v; mov.b64 l, {%1,%2}; mov.b64 h, {%3,%4}; mov.b128 v, {l, h}; st.relaxed.gpu.global.b128 [%0], v; }"
+               ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w));
+}
+
+// Gives back `v` if not `wanted`.
+INLINE float4 receive(const float4* from, bool wanted, float4 v) {
+  asm volatile("{ .reg .pred p; .reg .b64 l, h; .reg .b128 v; setp.ne.b32 p, %5, 0; mov.b64 l, {%0,%1}; mov.b64 h, {%2,%3}; mov.b128 v, {l, h};"
+               "@p ld.relaxed.gpu.global.b128 v, [%4]; mov.b128 {l, h}, v; mov.b64 {%0,%1}, l; mov.b64 {%2,%3}, h; }"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w) : "l"(from), "r"((int)wanted) : "memory");
+  return v;
 }

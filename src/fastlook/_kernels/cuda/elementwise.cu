@@ -7,6 +7,20 @@ INLINE Offset begin_thread() {
   return (Offset)blockIdx.x * blockDim.x + threadIdx.x;
 }
 
+// These two stand in for the copy engine, which takes longer to start than a few words take to move.
+struct Words {
+  int at[256];
+};
+extern "C" __global__ void write_words(Offset count, int* out, const __grid_constant__ Words words) {
+  const Offset i = begin_thread();
+  if (i < count) out[i] = words.at[i];
+}
+
+extern "C" __global__ void copy_words(Offset count, const int* from, int* out) {
+  const Offset i = begin_thread();
+  if (i < count) out[i] = from[i];
+}
+
 extern "C" __global__ void embed(Offset count, const int* tokens, const int* sampled, const uint4* table, int octets, uint4* out) {
   const Offset i = begin_thread();
   if (i >= count) return;

@@ -15,6 +15,16 @@ struct Totals {
   }
 };
 
+INLINE int octet_of_run(int step, int run) {
+  return (step * 2 + run / OCTETS) * (SEGMENT_COLUMNS / 8) + octet_column(threadIdx.x % 4, run % OCTETS) / 8;
+}
+
+// Where x comes from global memory and registers allow, a lane holds it one step ahead.
+constexpr bool LOOKS_AHEAD = !STAGED && ROW_TILES == 1 && OCTETS * THREADS * BLOCKS_PER_SM <= 2048;
+struct Ahead {
+  uint4 runs[2 * OCTETS];
+};
+
 struct alignas(16) Activations {
 #if STAGED
   uint4 staged[ROWS][X_OCTETS + 4];  // rows are padded against bank conflicts
@@ -52,10 +62,19 @@ struct alignas(16) Activations {
   }
 #endif
 
+  INLINE Ahead look_ahead(int step, const uint4* x, int rows) const {
+    Ahead ahead;
+#pragma unroll
+    for (int run = 0; run < 2 * OCTETS; run++)
+      if (LOOKS_AHEAD) ahead.runs[run] = load(x, rows, threadIdx.x % 32 / 4, octet_of_run(min(step, STEPS - 1), run));
+    return ahead;
+  }
+
   INLINE float late_factor(int, float) const { return 1; }
 
   // sum(x * (code - zero) * scale) = scale * (sum(x * code) - zero * sum(x)), so codes enter the product raw.
-  INLINE void multiply(Totals& totals, const Fragment& weights, int step, const uint4* x, int rows) const {
+  INLINE void multiply(Totals& totals, const Fragment& weights, Ahead& ahead, int step, const uint4* x, int rows) const {
+    const int next_step = step + WARPS_K < STEPS ? step + WARPS_K : step % WARPS_K;
 #pragma unroll
     for (int group = 0; group < STEP_GROUPS; group++) {
       float dot[ROW_TILES][4] = {}, x_sum[ROW_TILES][4] = {};
@@ -68,10 +87,11 @@ struct alignas(16) Activations {
 #pragma unroll
         for (int i = 0; i < 2; i++)
           a[i] = {decode(near, octet, 2 * i), decode(far, octet, 2 * i), decode(near, octet, 2 * i + 1), decode(far, octet, 2 * i + 1)};
-        const int x_octet = (step * 2 + segment) * (SEGMENT_COLUMNS / 8) + octet_column(threadIdx.x % 4, octet) / 8;
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
-          const uint4 b = load(x, rows, tile * 8 + threadIdx.x % 32 / 4, x_octet);
+          const int row = tile * 8 + threadIdx.x % 32 / 4;
+          const uint4 b = LOOKS_AHEAD ? ahead.runs[run] : load(x, rows, row, octet_of_run(step, run));
+          if (LOOKS_AHEAD) ahead.runs[run] = load(x, rows, row, octet_of_run(next_step, run));
 #pragma unroll
           for (int i = 0; i < 2; i++) {
             mma(HAS_ZEROS ? dot[tile] : totals.sums[tile], a[i], word(b, 2 * i), word(b, 2 * i + 1));

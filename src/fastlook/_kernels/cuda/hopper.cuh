@@ -47,8 +47,3 @@ INLINE void product_from_registers(float (*s)[4], uint4 a, unsigned b) {
     asm volatile("{ .reg .pred p; setp.ne.b32 p, 1, 0;" WGMMA(16) "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12, p, 1, 1, 1; }"
                  : SUMS_8(0) : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(describe(b)));
 }
-
-INLINE float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}

@@ -36,6 +36,8 @@ INLINE unsigned code_bytes(const uint4& bytes, int octet, int half) {
   return FORMAT == INT4 ? word(bytes, octet) >> 4 * half & 0x0f0f0f0f : word(bytes, 2 * octet + half);
 }
 
+struct Ahead {};  // x is always staged
+
 struct alignas(16) Activations {
   uint4 staged[ROWS][X_OCTETS + 4];  // rows are padded against bank conflicts
   float squares[ROWS][32];
@@ -43,8 +45,8 @@ struct alignas(16) Activations {
 
   INLINE void stage(const uint4* x, int rows, const uint4 (&norm)[THREAD_OCTETS], float) {
     copy_rows(staged, x, rows);
-#pragma unroll(THREAD_OCTETS < 3 ? 2 : 1)
-    for (int row = 0; row < (ROWS == 1 ? 1 : rows); row++) {
+#pragma unroll(THREAD_OCTETS < 3 ? ROWS : 1)
+    for (int row = 0; row < (ROWS <= 5 ? ROWS : rows); row++) {
       float row_squares = 0;
 #pragma unroll
       for (int i = 0; i < THREAD_OCTETS; i++) {
@@ -66,10 +68,12 @@ struct alignas(16) Activations {
     __syncthreads();
   }
 
+  INLINE Ahead look_ahead(int, const uint4*, int) const { return {}; }
+
   // The norm's factor is applied to the result, which spares a second pass over x.
   INLINE float late_factor(int row, float eps) const { return NORM ? norm_factor(squares[row], eps) : 1; }
 
-  INLINE void multiply(Totals& totals, const Fragment& weights, int step, const uint4*, int) const {
+  INLINE void multiply(Totals& totals, const Fragment& weights, Ahead&, int step, const uint4*, int) const {
     const int quad = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4;
 #pragma unroll
     for (int group = 0; group < STEP_GROUPS; group++) {

@@ -48,6 +48,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(
   wait_for_earlier_kernels();
 #endif
 
+  Ahead ahead = shared.activations.look_ahead(share, x, rows);
   int slot = 0;
   for (int first_tile = blockIdx.x; first_tile < TILES; first_tile += gridDim.x * WARPS_N) {
     const int output_tile = threadIdx.x / (8 * ROWS), tile = first_tile + output_tile * gridDim.x;
@@ -68,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(
       fetcher.fetch(shared.ring[warp][slot]);
       slot = slot + 1 == STAGES ? 0 : slot + 1;
       if ((STEPS % WARPS_K && step >= STEPS) || (WARPS_N > 1 && first_tile + warp / WARPS_K * gridDim.x >= TILES)) continue;
-      shared.activations.multiply(totals, fragment, step, x, rows);
+      shared.activations.multiply(totals, fragment, ahead, step, x, rows);
     }
 
     __syncthreads();  // the round before has read its partial sums
