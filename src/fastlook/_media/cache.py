@@ -10,6 +10,7 @@ from PIL import Image
 
 from fastlook._limits import Limits
 from fastlook._media.encoded import Encoded
+from fastlook._media.jpeg import decode_plain_jpeg
 from fastlook._media.picture import Picture
 from fastlook._media.reading import ImageSource, decode, gather, warn_of_other_pages
 
@@ -48,8 +49,11 @@ class PictureReader:
             if entry is not None:
                 self._recent.move_to_end(digest)
         if entry is None:
-            decoded = decode(encoded, None, self._limits)
-            entry = Picture(_pixels(decoded.image), digest), decoded.pages
+            pixels, pages = decode_plain_jpeg(encoded, self._limits), 1
+            if pixels is None:
+                decoded = decode(encoded, None, self._limits)
+                pixels, pages = _pixels(decoded.image), decoded.pages
+            entry = Picture(pixels, digest), pages
             self._remember(*entry)
         warn_of_other_pages(encoded.label, entry[1])
         return entry[0]

@@ -39,6 +39,12 @@ def normalize(image: Image.Image) -> Image.Image:
     return result if turn is None else result.transpose(turn)
 
 
+def needs_nothing(image: Image.Image) -> bool:
+    """Whether an image without transparency is upright sRGB as stored. A JPEG's header is enough."""
+    profile = image.info.get("icc_profile")
+    return image.mode == "RGB" and _turn(image) is None and not (profile and _transform(profile, "RGB"))
+
+
 def to_eight_bits(values: NDArray[Any], white: float | None = None) -> NDArray[np.uint8]:
     """Scales from 0..white. Types with no natural range take the smallest usual one that holds them."""
     scaled = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)

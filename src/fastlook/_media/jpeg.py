@@ -1,0 +1,29 @@
+"""A shorter way for the commonest image: an upright sRGB JPEG, decoded straight into an array."""
+
+import numpy as np
+import simplejpeg
+from numpy.typing import NDArray
+
+from fastlook._limits import Limits
+from fastlook._media import formats
+from fastlook._media.bounds import check_pixels
+from fastlook._media.encoded import Encoded
+from fastlook._media.normalizing import needs_nothing
+
+
+def decode_plain_jpeg(encoded: Encoded, limits: Limits) -> NDArray[np.uint8] | None:
+    """The pixels that `decode` would give, since both use libjpeg-turbo. None leaves the file to `decode`."""
+    if formats.format_of(encoded) != "JPEG":
+        return None
+    try:
+        header = formats.open_raster(encoded.data, "JPEG")
+        check_pixels(*header.size, encoded.label, limits)
+        if not needs_nothing(header):
+            return None
+        pixels = np.empty((header.height, header.width, 3), np.uint8)
+        decoded = simplejpeg.decode_jpeg(
+            encoded.data, buffer=pixels, fastdct=False, fastupsample=False, strict=True
+        )
+    except Exception:  # `decode` has the messages, and forgives more
+        return None
+    return pixels if decoded.shape == pixels.shape else None
