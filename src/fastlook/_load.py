@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 
 from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._engine.devices import starting_meanwhile
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.model import Model
 from fastlook._engine.options import DEFAULT_MODEL
@@ -60,7 +61,8 @@ def load(
         from fastlook._parallel.loading import load_parallel
 
         return load_parallel(ranks, places, options, device, limits)
-    checkpoint = open_checkpoint(**places, model_types=(*FAMILIES, SPEECH_MODEL))
+    with starting_meanwhile(device):
+        checkpoint = open_checkpoint(**places, model_types=(*FAMILIES, SPEECH_MODEL))
     if checkpoint.config.model_type == SPEECH_MODEL:
         if modes:
             raise InputError(f"{modes[0]} does not apply to a speech model. Leave it out.", modes[0])

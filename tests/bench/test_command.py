@@ -11,6 +11,7 @@ from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._bench.timed_loading import load_timed
+from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._runtime import bandwidth
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import python, run
@@ -112,10 +113,9 @@ def test_reading_and_quantizing_each_count_as_weights_time(tiny):
             return super().running()
 
     check, plain, quantized = FullSize(tiny, "cpu"), Counter(), Counter()
-    load_timed(check.folder, Settings(preset=tiny, loading={"device": "cpu"}), plain).close()
-    load_timed(
-        check.folder, Settings(preset=tiny, loading={"device": "cpu", "quantize": "int8"}), quantized
-    ).close()
+    for loading, counter in ({}, plain), ({"quantize": "int8"}, quantized):
+        settings = Settings(preset=tiny, loading={"device": "cpu", **loading})
+        load_timed(open_checkpoint(check.folder), settings, counter).close()
     assert plain.laps > 14 and quantized.laps >= plain.laps + 14  # seven matrices in each of two layers
 
 

@@ -172,8 +172,10 @@ for folder in sys.argv[1:]:
 heavy = {"torchvision", "torch._dynamo", "transformers.modeling_utils", "transformers.processing_utils"}
 assert not heavy & set(sys.modules), heavy & set(sys.modules)
 
-import transformers
+import importlib.metadata, transformers
 from transformers.utils import import_utils, type_validators
+assert type(importlib.metadata.packages_distributions()) is dict
+assert import_utils._is_package_available("PIL", True)[1] == importlib.metadata.version("pillow")
 scan, file = import_utils.define_import_structure, transformers.models.__file__
 assert scan(file) == scan(Path(file).parent)
 assert transformers.models.bert.BertConfig is transformers.BertConfig

@@ -70,16 +70,17 @@ class _Run:
         from fastlook._bench.figures import Meter, timed_answer
         from fastlook._bench.job import GREEDY, QUESTION, photos
         from fastlook._bench.memory import PeakMemory, survey_cards
-        from fastlook._bench.timed_loading import load_timed
+        from fastlook._bench.timed_loading import load_timed, open_as_load_does
         from fastlook._engine.devices import choose_device
 
         settings, weights_time, images = self._settings, Stopwatch(), photos()
         photo, cards = next(images), survey_cards()
         with self._startup.running():
-            memory = PeakMemory(choose_device(settings.loading.get("device")), cards)  # starts CUDA
+            checkpoint = open_as_load_does(location, settings)
+            memory = PeakMemory(choose_device(settings.loading.get("device")), cards)
         with memory.sampling():
             with self._startup.running():
-                model = load_timed(location, settings, weights_time)
+                model = load_timed(checkpoint, settings, weights_time)
             first = timed_answer(model, QUESTION, photo, settings.max_tokens, GREEDY)
         self._report.record_model(model.name, model.device, model.dtype, model.context)
         self._report.record(

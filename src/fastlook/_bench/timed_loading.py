@@ -13,9 +13,11 @@ from torch import Tensor
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
+from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._checkpoint.weights import WeightSource
 from fastlook._engine import loading
+from fastlook._engine.devices import starting_meanwhile
 from fastlook._engine.model import Model
 from fastlook._engine.options import take_parts
 from fastlook._errors import InputError
@@ -23,10 +25,15 @@ from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.weight import Quantizer, Weight
 
 
-def load_timed(location: str | Path, settings: Settings, weights_time: Stopwatch) -> Model:
+def open_as_load_does(location: str | Path, settings: Settings) -> Checkpoint:
+    with starting_meanwhile(settings.loading.get("device")):
+        return open_checkpoint(location, **take_parts(dict(settings.loading)))
+
+
+def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwatch) -> Model:
     """`weights_time` runs while weights are made, read or quantized, and at no other time."""
     options = {name: value for name, value in settings.loading.items() if name != "model"}
-    checkpoint = open_checkpoint(location, **take_parts(options))
+    take_parts(options)
     if not hasattr(checkpoint.config, "vision_config"):
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"

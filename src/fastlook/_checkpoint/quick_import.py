@@ -1,13 +1,16 @@
 """Imports transformers' configs and tokenizers without three seconds of work that they do not need.
 
-A few of its modules are run with some of their own imports swapped for equivalents. Nothing else in the
-process is patched, and a release that imports other names gets the real ones, only more slowly.
+A few of its modules are run with some of their own imports swapped for equivalents. No patch outlives
+the import, and a release that imports other names gets the real ones, only more slowly.
 """
 
 import builtins
+import importlib.metadata
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec, module_from_spec
 from pathlib import Path
@@ -35,9 +38,42 @@ class _Activations(Mapping[str, Any]):
         return len(self._table())
 
 
+class _Distributions(Mapping[str, list[str]]):
+    """`packages_distributions()`, which scans every installed file only for a name that it cannot find."""
+
+    _scan = staticmethod(importlib.metadata.packages_distributions)
+
+    @cached_property
+    def _table(self) -> Mapping[str, list[str]]:
+        return self._scan()
+
+    def __getitem__(self, package: str) -> list[str]:
+        with suppress(importlib.metadata.PackageNotFoundError):
+            return [importlib.metadata.distribution(package).name]
+        return self._table[package]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table)
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+
+@contextmanager
+def _distributions_on_demand() -> Iterator[None]:
+    """Older releases ask for the whole table as they are imported, and then for torch's entry."""
+    real = importlib.metadata.packages_distributions
+    vars(importlib.metadata)["packages_distributions"] = _Distributions
+    try:
+        yield
+    finally:
+        importlib.metadata.packages_distributions = real
+
+
 def import_transformers() -> None:
     with _LOCK:
-        scan = import_module("transformers.utils.import_utils").define_import_structure
+        with _distributions_on_demand():
+            scan = import_module("transformers.utils.import_utils").define_import_structure
         # It reads every model's source twice, since it spells the folder's path in two ways.
         _import_with("transformers.models", define_import_structure=lambda file: scan(Path(file).parent))
         # Llama's config needs this module, which pulls in torchvision and torch._dynamo for

@@ -1,5 +1,9 @@
 """Chooses the device and the dtype."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
 import torch
 
 from fastlook._errors import InputError, LoadError
@@ -32,6 +36,30 @@ def choose_device(device: str | torch.device | None) -> torch.device:
         if chosen.index is not None
         else torch.device(chosen.type, torch.accelerator.current_device_index())
     )
+
+
+@contextmanager
+def starting_meanwhile(device: str | torch.device | None) -> Iterator[None]:
+    """Starts CUDA on another thread, since that takes a third of a second in which Python has other work."""
+
+    def start() -> None:
+        with suppress(Exception):  # the caller meets any error again, when it chooses its device
+            chosen = torch.device("cuda" if device is None else device)
+            if chosen.type == "cuda" and torch.version.cuda:
+                from cuda.bindings import driver  # PyTorch's own calls would hold the interpreter
+
+                driver.cuInit(0)
+                driver.cuDevicePrimaryCtxRetain(driver.cuDeviceGet(chosen.index or 0)[1])
+
+    if torch.cuda.is_initialized():  # and only this thread knows which device is current
+        yield
+        return
+    thread = threading.Thread(target=start, name="fastlook-start")
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
 
 
 def choose_dtype(
