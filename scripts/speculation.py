@@ -17,7 +17,7 @@ from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._runtime.job import Job
-from fastlook._speculation.drafter import Drafter
+from fastlook._speculation.drafter import NgramDrafter
 from fastlook._speculation.loading import load_with_draft
 from fastlook._speculation.loop import Account
 
@@ -65,19 +65,16 @@ def acceptance() -> None:
                 print(f"{draft}, {task}: {sum(rates) / len(rates):.0%} over {tokens} tokens", flush=True)
 
 
-class WrongDrafter(Drafter):
-    """Guesses one token of 32,064, which random weights next to never choose."""
+class WrongDrafter(NgramDrafter):
+    """Searches for n-grams, then guesses one token of 32,064, which random weights next to never choose."""
 
     active = False
 
     def guess(self, counts: Mapping[Job, int]) -> dict[Job, list[int]]:
-        return {job: [0] * count for job, count in counts.items()}
+        return {job: [0] * counts[job] for job in super().guess(counts)}
 
     def may_guess(self, job: Job) -> bool:
         return self.active
-
-    def forget(self, job: Job) -> None:
-        pass
 
 
 def cost() -> None:

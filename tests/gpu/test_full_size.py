@@ -16,10 +16,13 @@ from fastlook._ops.cuda import CudaOps
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
 from fastlook._runtime.job import Trace
+from fastlook._speculation.drafter import NgramDrafter
+from fastlook._speculation.loading import load_with_draft
 from tests.support.full_size import FullSize, logits_error
 from tests.support.oracle import random_image
 
 pytestmark = pytest.mark.gpu
+LOOPED = 1000
 
 
 def quantized_like(kind):
@@ -172,6 +175,31 @@ def test_quantized_logits(quantize):
     with judge.load(quantize=quantize) as model:
         assert judge.passes(judge.engine_logits(model))
         assert judge.passes(trace_logits(model, judge.question, [judge.photo], forced=judge.forced))
+
+
+class Looping(NgramDrafter):
+    """Knows that the answer is one token over and over, and gets every seventh place wrong."""
+
+    def may_guess(self, job):
+        return True
+
+    def guess(self, counts):
+        return {
+            job: [LOOPED + ((job.generated + at) % 7 == 0) for at in range(count)]
+            for job, count in counts.items()
+        }
+
+
+def test_drafts_that_run_ahead_leave_the_logits_of_plain_steps():
+    judge = judge_of(quantize="int4")
+    options = {"max_tokens": 64, "temperature": 0, "logit_bias": {LOOPED: 100}, "logprobs": 0}
+    with load_with_draft(judge.checkpoint(), Looping(), quantize="int4", context=4096) as model:
+        answer = model.generate(judge.question, [judge.photo], **options)
+        plain = trace_logits(model, judge.question, [judge.photo], forced=answer.token_ids)
+    assert 0.2 < answer.acceptance_rate < 1
+    checked = torch.tensor([entry.logprob for entry in answer.logprobs])
+    error = (checked - plain.log_softmax(1)[:, LOOPED]).square().mean().sqrt() / plain.std()
+    assert error < 1.5 * judge.bf16_error
 
 
 @pytest.mark.parametrize(

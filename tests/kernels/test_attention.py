@@ -2,8 +2,13 @@ import pytest
 import torch
 
 from fastlook._kernels.launcher import Card
-from fastlook._ops.types import PAGE_SIZE, Attention
+from fastlook._kernels.packing import Format, Matrix
+from fastlook._ops.types import PAGE_SIZE, Attention, Linear
 from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, attention_kernels, make_step, moved
+
+
+def attention_of(heads, kv_heads, head_dim, window, kind=Format.DENSE):
+    return Attention(None, Linear(Matrix(kind, 0, 0, None)), None, None, heads, kv_heads, head_dim, window)
 
 
 def by_definition(queries, cache, step, window):
@@ -66,7 +71,7 @@ def test_attention_over_pages(fast_ops, dtype, heads, kv_heads, head_dim, window
     qkv = torch.cat(
         (queries, cache[step.slots // PAGE_SIZE, :, :, step.slots % PAGE_SIZE].flatten(1, 2)), dim=1
     )
-    attention = Attention(None, None, None, None, heads, kv_heads, head_dim, window)
+    attention = attention_of(heads, kv_heads, head_dim, window)
     rows = sum(new for _, new in sequences)
     expected = by_definition(queries[:rows], cache, step, window)
 
@@ -105,7 +110,7 @@ def test_attention_within_tiles(fast_ops, dtype, tiles, rows, head_dim):
 @pytest.mark.parametrize("multiprocessors", [3, 16])
 @pytest.mark.parametrize("rows", [1, 5])
 def test_blocks_merge_their_parts_and_leave_the_mailboxes_empty(fast_ops, multiprocessors, rows):
-    ops, attention = fast_ops(BF16), Attention(None, None, None, None, 4, 1, 32, None)
+    ops, attention = fast_ops(BF16), attention_of(4, 1, 32, None, Format.INT4)
     ops.launcher.card = ops.launcher.card._replace(multiprocessors=multiprocessors)
     step, pages = make_step([(3300, rows)])
     cache = filled_cache(step, pages, 1, 32, BF16)

@@ -1,6 +1,7 @@
 """NVRTC needs no GPU, so every card's kernels are compiled here."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import pytest
 import torch
@@ -38,7 +39,7 @@ PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogu
 def test_every_source_compiles(card):
     dtype = torch.float16 if card.architecture in (75, 89) else torch.bfloat16
     launcher = Launcher(card, torch.device("cpu"), dtype, pdl=card.architecture >= 90)
-    kernels = [plan_product(card, *product, False, Heads(32, 8, 128)).kernel for product in PRODUCTS]
+    kernels = [plan_product(card, *each, False, Heads(32, 8, 128)).kernel for each in PRODUCTS]
     kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
@@ -55,24 +56,30 @@ def test_every_source_compiles(card):
 def test_every_product_has_a_tiling_that_fits(card):
     for kind, group in ((Format.DENSE, 0), (Format.INT8, 0), (Format.INT4, 32), (Format.INT4, 128)):
         for features, columns in ((48, 16), (960, 576), (4096, 14336), (57344, 8192), (152064, 3584)):
-            for rows in ROW_BUCKETS:
-                problem = Problem(kind, features, columns, group, rows, norm=True)
+            for rows, norm in product(ROW_BUCKETS, (False, True)):
+                problem = Problem(kind, features, columns, group, rows, norm)
                 tiling = choose_tiling(problem, card)
                 assert tiling.shared_bytes(problem) <= card.shared_bytes - 1024
-                assert rows <= 4 * tiling.warps_k
+                assert rows <= 4 * tiling.warps_k or tiling.splits > 1
                 assert tiling.warps_n * tiling.warps_k <= 32
 
 
 @pytest.mark.parametrize(
-    ("kind", "group"), [(Format.INT4, 64), (Format.INT4, 128), (Format.INT8, 0), (Format.FP8, 0)]
+    ("kind", "group", "rows"),
+    [(Format.FP8, 0, 1)]
+    + [
+        (*kind, rows)
+        for kind in ((Format.INT4, 64), (Format.INT4, 128), (Format.INT8, 0))
+        for rows in (1, 4, 5)
+    ],
 )
-def test_neighbouring_products_fit_on_one_multiprocessor(kind, group):
+def test_neighbouring_products_fit_on_one_multiprocessor(kind, group, rows):
     """Otherwise the next one cannot start loading early, and int4 loses a sixth of its speed."""
     card, layer = (
         CARDS["H100"],
         ((6144, 4096, True), (4096, 4096, False), (28672, 4096, True), (4096, 14336, False)),
     )
-    problems = [Problem(kind, features, columns, group, 1, norm) for features, columns, norm in layer]
+    problems = [Problem(kind, features, columns, group, rows, norm) for features, columns, norm in layer]
     tilings = [choose_tiling(problem, card) for problem in problems]
     sizes = [
         tiling.requested_bytes(problem, card) + 1024

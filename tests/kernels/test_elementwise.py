@@ -4,7 +4,8 @@ import torch
 from PIL import Image
 
 from fastlook._kernels.rowwise import Source, transform_rows
-from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to
+from fastlook._ops.types import Norm
+from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, make_step, moved
 
 
 @pytest.mark.parametrize("kind", ["bilinear", "bicubic", "lanczos"])
@@ -44,6 +45,29 @@ def test_words_reach_the_device_and_come_back(fast_ops, shape):
     back = ops.download(ops.write(words))
     assert held.tolist() == words.tolist()  # which also waits for the download
     assert back.tolist() == words.tolist()
+
+
+def test_rows_move_back_by_the_guesses_that_were_not_kept(fast_ops):
+    torch.manual_seed(1)
+    assumed, _ = make_step([(33, 2), (7, 1), (18, 1), (20, 1)])
+    torch.manual_seed(1)
+    expected, _ = make_step([(31, 2), (7, 1), (18, 1), (17, 1)])
+    sampled = torch.tensor([5, 9, 7, 8, 3, 1, 2, 6, 5, 6, 4]).int()
+    assumptions = torch.tensor([[0, 0, 5, 6, 7], [1, 0, 5, 6, 7], [3, 5, 1, -2, -2], [4, 7, 4, 5, 6]]).int()
+    for ops in (fast_ops(BF16), REFERENCE):
+        tokens, step = torch.tensor([-1, 40, -5, -6, -8], device=ops.device).int(), moved(assumed, ops.device)
+        ops.rebase(tokens, step, assumptions.to(ops.device), sampled.to(ops.device))
+        assert tokens.tolist() == [-2, 40, -5, -7, -8]
+        assert (assumed.positions - step.positions.cpu()).tolist() == [[2, 2, 0, 0, 3]] * 3
+        assert [field.tolist() for field in step[1:5]] == [field.tolist() for field in expected[1:5]]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(BF16, 1152), (FP16, 40)])
+def test_layer_norm_of_rows_far_from_zero(fast_ops, dtype, width):
+    ops, (weight, bias) = fast_ops(dtype), torch.randn(2, width).to(dtype).float()
+    given = (30 + torch.randn(3, width)).to(dtype).float(), Norm(weight, 1e-2), bias
+    actual = ops.layer_norm(*(moved(value, ops.device, dtype) for value in given))
+    assert_rounds_to(actual, REFERENCE.layer_norm(*given), dtype, roundings=1)
 
 
 def test_quick_gelu(fast_ops):

@@ -59,6 +59,9 @@ CASES = [
     ("int4/128", BF16, 1, 272, 2496),
     ("int4/64", BF16, 1, 176, 1120),
     ("int4/64", FP16, 3, 96, 576),
+    ("int4/64", BF16, 5, 176, 4096),
+    ("int4/128", FP16, 5, 208, 8400),
+    ("int8/64", BF16, 9, 48, 8208),
     ("int4/32", BF16, 20, 48, 960),
     ("int4/256/shuffled", BF16, 2, 48, 640),
     ("int8/0", BF16, 5, 160, 576),
@@ -67,6 +70,7 @@ CASES = [
     ("fp8", FP16, 4, 48, 576),
     ("dense", BF16, 40, 48, 64),
     ("int4/128/shuffled", FP16, 40, 48, 576),
+    ("int4/128/shuffled", FP16, 70, 48, 576),
 ]
 CASES += [
     pytest.param(kind, dtype, rows, features, columns, marks=gpu)
@@ -81,6 +85,8 @@ CASES += [
         (1, 4640, 4096),
         (1, 3104, 14336),
         (5, 1056, 14336),
+        (5, 6144, 4096),
+        (20, 3584, 18944),
         (30, 2976, 960),
         (77, 576, 1536),
     )
@@ -104,11 +110,25 @@ def test_residual_and_gated_products(fast_ops, kind, dtype, rows, features, colu
     assert_rounds_to(gated, REFERENCE.project_gated(x, norm, plain), dtype, 2 * roundings(kind, rows))
 
 
-@pytest.mark.parametrize(("kind", "vocab_size"), [("dense", 201), ("int4/128", 203), ("fp8", 210)])
-def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size):
+@pytest.mark.parametrize(("kind", "rows"), [("int4/64", 5), pytest.param("fp8", 70, marks=gpu)])
+def test_the_whole_mlp(fast_ops, kind, rows):
+    ops, x, norm = fast_ops(BF16), activations(rows, 192, BF16), random_norm(192, BF16)
+    fast, plain = zip(
+        both_linears(ops, kind, 640, 192, False), both_linears(ops, kind, 192, 320, False), strict=True
+    )
+    actual = ops.feed_forward(moved(x, ops.device, BF16), moved(norm, ops.device, BF16), *fast)
+    assert_rounds_to(actual, REFERENCE.feed_forward(x, norm, *plain), BF16, 2 * roundings(kind, rows))
+
+
+@pytest.mark.parametrize(
+    ("kind", "vocab_size"), [("dense", 201), ("int4/128", 203), ("int8/0", 301), ("fp8", 210)]
+)
+@pytest.mark.parametrize("rows", [2, 65])
+def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size, rows):
+
     ops = fast_ops(BF16)
     fast, plain = both_linears(ops, kind, vocab_size, 256, biased=False)
-    x, norm = activations(2, 256, BF16), random_norm(256, BF16)
+    x, norm = activations(rows, 256, BF16), random_norm(256, BF16)
     logits = ops.project_logits(moved(x, ops.device, BF16), moved(norm, ops.device, BF16), fast)
     assert logits.dtype == torch.float32
     assert_rounds_to(logits, REFERENCE.project_logits(x, norm, plain), BF16)
@@ -121,7 +141,8 @@ def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size):
         ("int4/128", FP16, 32, False, [(15, 3), (4, 1)]),
         ("dense", BF16, 128, True, [(15, 2)]),
         ("dense", FP16, 80, False, [(3, 40)]),
-        ("int8/0", BF16, 256, True, [(0, 34)]),
+        ("int8/0", BF16, 256, True, [(0, 66)]),
+        ("int4/64", BF16, 32, False, [(3, 37)]),
     ],
 )
 def test_qkv_is_rotated_and_cached(fast_ops, kind, dtype, head_dim, qk_norm, sequences):

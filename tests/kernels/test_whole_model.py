@@ -6,6 +6,7 @@ import torch
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.tracing import trace_logits
+from fastlook._kernels.packing import Format
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
 
@@ -27,3 +28,17 @@ def test_logits_in_float16(fast_ops, family):
         for _ in ("fresh", "from the prefix cache"):
             actual = trace_logits(model, prompt, images, forced=FORCED)
             assert (actual - expected).norm() / expected.norm() < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_vl", marks=pytest.mark.gpu)])
+def test_an_int4_models_head_is_held_in_int8(fast_ops, family):
+    def run(rounded):
+        ops = fast_ops(torch.float16)
+        ops.rounds_int4_head &= rounded
+        options = {"device": ops.device, "dtype": ops.dtype, "ops": lambda *_: ops}
+        with load_checkpoint(open_checkpoint(tiny_checkpoint(family)), quantize="int4", **options) as model:
+            assert model._runner.decoder.head.weight.format == (Format.INT8 if rounded else Format.DENSE)
+            return trace_logits(model, "Go on", forced=FORCED[:2])
+
+    exact = run(rounded=False)
+    assert (run(rounded=True) - exact).norm() / exact.norm() < 0.015

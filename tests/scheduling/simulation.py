@@ -65,7 +65,7 @@ class Simulation:
     def _forward(self, chunks, fails):
         """Reads come before writes, so that a page shared within the step that writes it is caught."""
         unseen, writes, sampled = dict(self.in_flight), {}, []
-        for request, cached, rows, samples in chunks:
+        for request, cached, rows, samples, _ in chunks:
             assert rows > 0
             tokens = request.tokens + ([unseen[request]] if request in unseen else [])
             assert cached + rows <= len(tokens) and samples == (cached + rows == len(tokens))

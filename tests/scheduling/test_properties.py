@@ -89,8 +89,8 @@ def ignore_what_came_before(real):
 
 
 def share_a_page_before_it_is_written(real):
-    def advance(scheduler, sequence, budget):
-        chunk = real(scheduler, sequence, budget)
+    def advance(scheduler, sequence, *rest):
+        chunk = real(scheduler, sequence, *rest)
         scheduler._publish(sequence)
         return chunk
 

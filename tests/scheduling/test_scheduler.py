@@ -6,7 +6,7 @@ def simulation(pages=64, max_running=8, chunk_rows=64):
 
 
 def steps(chunks):
-    return [chunk[1:] for chunk in chunks]
+    return [chunk[1:4] for chunk in chunks]
 
 
 def test_a_long_prompt_is_read_in_chunks_beside_an_answer_that_goes_on():

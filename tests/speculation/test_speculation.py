@@ -42,8 +42,8 @@ def undrafted(family):
 
 
 class Scripted(Drafter):
-    def __init__(self, guess_one):
-        self.guess_one, self.asked = guess_one, 0
+    def __init__(self, guess_one, guesses_ahead=False):
+        self.guess_one, self.guesses_ahead, self.asked = guess_one, guesses_ahead, 0
 
     def guess(self, counts):
         self.asked += len(counts)
@@ -57,6 +57,11 @@ def drafted(family, draft, speculate=None, **options):
     return load_with_draft(open_checkpoint(tiny_checkpoint(family)), draft, speculate, **EXACT | options)
 
 
+def as_on_a_gpu(model, wanted=True):
+    if wanted:
+        model._runner.runs_ahead, model._runner.ops.short_run = True, 16
+
+
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize(
     ("family", "draft"),
@@ -65,7 +70,7 @@ def drafted(family, draft, speculate=None, **options):
 )
 def test_answers_do_not_depend_on_the_draft(family, draft, runs_ahead):
     with drafted(family, draft if draft in ("ngram", "int4") else tiny_checkpoint(draft)) as model:
-        model._runner.runs_ahead = runs_ahead
+        as_on_a_gpu(model, runs_ahead)
         alone = [model.generate(**request) for request in REQUESTS]
         assert essence(alone) == essence(undrafted(family))
         assert essence(model.generate_many(REQUESTS)) == essence(undrafted(family))
@@ -76,7 +81,8 @@ def test_answers_do_not_depend_on_the_draft(family, draft, runs_ahead):
 
 
 @pytest.mark.parametrize("wrong_every", [3, 7, 1000])
-def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every):
+@pytest.mark.parametrize("ahead", [False, True])
+def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every, ahead):
     expected = undrafted("llava_next")
     by_length = {answer.prompt_tokens: answer.token_ids for answer in expected}
     assert len(by_length) == len(REQUESTS)
@@ -85,7 +91,8 @@ def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every):
         places = range(job.generated, min(job.generated + count, len(by_length[job.prompt_length])))
         return [by_length[job.prompt_length][at] ^ (at % wrong_every == 0) for at in places]
 
-    with drafted("llava_next", Scripted(guess), context=256) as model:
+    with drafted("llava_next", Scripted(guess, ahead), context=256) as model:
+        as_on_a_gpu(model, ahead)
         model._runner.cache._max_pages = model._runner.cache.pages  # so that requests compete for pages
         answers = model.generate_many(REQUESTS)
         assert model.stats().cache_tokens == 256
@@ -97,18 +104,37 @@ def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every):
     )
 
 
+@pytest.mark.parametrize("wrong_every", [2, 3, 7, 1000])
+def test_drafts_follow_a_step_that_is_still_in_flight(wrong_every):
+    request, expected, in_flight = REQUESTS[0], undrafted("qwen3_vl")[0].token_ids, []
+
+    def guess(job, count):
+        in_flight.append(len(job.in_flight))
+        return [token ^ (at % wrong_every == 1) for at, token in enumerate(expected)][job.generated :][:count]
+
+    with drafted("qwen3_vl", Scripted(guess, guesses_ahead=True)) as model:
+        as_on_a_gpu(model)
+        answer = model.generate(**request)
+        assert model.generate(**request).token_ids == expected  # now from the pages that it left
+    assert answer.token_ids == expected
+    assert answer.acceptance_rate > 0
+    assert in_flight.count(1) >= len(in_flight) - 2 > 0
+
+
 def test_ngrams_continue_a_loop():
     with drafted("llama", "ngram") as model:
         answer = model.generate("Go", regex="(abcde){12}", logit_bias=dict.fromkeys(range(256, 320), -100))
     assert (answer.text, answer.acceptance_rate) == ("abcde" * 12, 1)
 
 
-def test_drafting_that_never_pays_backs_off():
-    drafter = Scripted(lambda job, count: [319] * count)
+@pytest.mark.parametrize("ahead", [False, True])
+def test_drafting_that_never_pays_backs_off(ahead):
+    drafter = Scripted(lambda job, count: [319] * count, ahead)
     with drafted("llama", drafter) as model:
+        as_on_a_gpu(model, ahead)
         answer = model.generate("Go", max_tokens=256, ignore_eos=True, logit_bias={319: -100})
     assert answer.acceptance_rate == 0
-    assert 4 <= drafter.asked <= 10
+    assert 4 <= drafter.asked <= (10, 20)[ahead]  # one more step is launched before a miss is seen
 
 
 def test_a_draft_model_that_is_out_of_context_is_left_alone(monkeypatch):
@@ -152,9 +178,8 @@ def test_sampling_keeps_the_models_distribution(monkeypatch):
         append = Scheduler.append
 
         def too_lenient(self, sequence, token):
-            return append(
-                self, sequence, sequence.draft[0] if sequence.draft and token == tokens[0] else token
-            )
+            draft = sequence.in_flight[0]
+            return append(self, sequence, draft[0] if draft and token == tokens[0] else token)
 
         monkeypatch.setattr(Scheduler, "append", too_lenient)
         assert not distribution_is_kept(model, first, guessed, chances)
@@ -199,7 +224,7 @@ def test_drafts_are_checked_inside_graphs(draft):
     place = tiny_checkpoint(draft) if draft == "llava_next" else draft
     with drafted("llava_next", place, device="cuda", dtype="float16") as model:
         answer = model.generate(**request | {"logprobs": 0})
-        assert model._runner._graphs.find((8, model._runner.cache.page_table.shape[1]))
+        assert model._runner._graphs.find((5, model._runner.cache.page_table.shape[1], True))
         stepwise = trace_logits(model, request["prompt"], request["images"], forced=answer.token_ids)
     assert answer.acceptance_rate > 0
     expected = stepwise.log_softmax(1).gather(1, torch.tensor(answer.token_ids)[:, None])[:, 0]

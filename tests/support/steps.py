@@ -31,8 +31,10 @@ def assert_rounds_to(actual, expected, dtype, roundings=2):
 
 
 def attention_kernels(launcher):
-    paged = PagedAttention(launcher, 32, 8, 128)
-    return [variant.kernel for variant in (paged._any_rows, paged._short_run, paged._long_run)]
+    paged = PagedAttention(launcher, 32, 8, 128, is_dense=True)
+    return [
+        variant.kernel for variant in (paged._one_row, paged._any_rows, paged._short_run, paged._long_run)
+    ]
 
 
 def make_step(sequences, padding=0, short_run=64):

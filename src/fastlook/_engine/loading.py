@@ -15,7 +15,7 @@ from fastlook._engine.progress import loading_progress
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError, LoadError
 from fastlook._limits import Limits
-from fastlook._models.decoder import Decoder, load_decoder, packed_bytes
+from fastlook._models.decoder import Decoder, load_decoder, load_rounded_head, packed_bytes
 from fastlook._models.family import Family, ImageEncoder
 from fastlook._models.registry import family_of
 from fastlook._ops.choice import choose_ops
@@ -100,6 +100,7 @@ def plan_loading(
         chunk_sizes=(chunk_rows,) if chunk_rows else _CHUNK_SIZES.get(device.type, _CHUNK_SIZES["cpu"]),
         fill=cap is not None,
         reads_host_memory=operations.reads_host_memory and not in_place,
+        replays=operations.replays,
     )
     return Setup(family, operations, scheme, plan, in_place)
 
@@ -111,8 +112,14 @@ def load_parts(
     family, ops, scheme, config = setup.family, setup.ops, setup.scheme, setup.family.decoder
     weights = Weights(checkpoint.weights, ops.device, ops.dtype)
     encoder = family.vision.load(weights, ops) if family.vision else None
+    stored, head = scheme or checkpoint.scheme, None
+    if stored and stored.kind == "int4" and ops.rounds_int4_head and not setup.in_place:
+        # Before the arena is taken, which leaves room for the temporaries.
+        head = load_rounded_head(
+            config, *family.decoder_weights(weights), ops, make_quantizer(Scheme("int8"))
+        )
     memory.release_unused(ops.device)
-    size = packed_bytes(config, ops.dtype.itemsize, scheme or checkpoint.scheme)
+    size = packed_bytes(config, ops.dtype.itemsize, stored)
     arena = Arena(size if ops.device.type == "cuda" and not setup.in_place else 0, ops.device)
     with loading_progress(checkpoint.name, config.layers) as advance:
         decoder = load_decoder(
@@ -124,6 +131,7 @@ def load_parts(
             on_layer=advance,
             embedding_on_host=setup.plan.embedding_on_host,
             ready=ready,
+            head=head,
         )
     memory.release_unused(ops.device)
     return decoder, encoder

@@ -10,25 +10,29 @@ from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Kernel, Launcher
 
 _NO_WINDOW = 2**30
-_MOST_NARROW_ROWS = 8  # a longer run would read its keys too often, and takes wide blocks
+_MAX_SPLITS = 16
+_MOST_SHORT_ROWS = 5
 
 
 class _Variant(NamedTuple):
     kernel: Kernel
     head_blocks: int  # the blocks that one row's heads need
     block_rows: int
-    max_splits: int
 
 
 class PagedAttention:
-    """For one shape of heads. Owns the scratch memory through which a row's blocks merge their parts."""
+    """For one shape of heads. Owns the mailboxes through which a row's blocks merge their parts."""
 
-    def __init__(self, launcher: Launcher, heads: int, kv_heads: int, head_dim: int) -> None:
+    def __init__(
+        self, launcher: Launcher, heads: int, kv_heads: int, head_dim: int, is_dense: bool = False
+    ) -> None:
+        """`is_dense` tells of 16-bit products around it, two of whose blocks should fit beside its own."""
         self._launcher = launcher
         self._shape = heads, kv_heads, head_dim
-        self._any_rows = self._variant(warps=12, tiles=1, max_splits=16)
-        self._short_run = self._variant(warps=12, tiles=3, max_splits=16, prefetch=1)
-        self._long_run = self._variant(warps=12, tiles=4, max_splits=16, prefetch=2)
+        self._any_rows = self._variant(warps=12, tiles=1)
+        self._one_row = self._variant(warps=8, tiles=1, prefetch=True) if is_dense else self._any_rows
+        self._short_run = self._variant(warps=6, tiles=3, prefetch=True)  # small, to fit beside the products
+        self._long_run = self._variant(warps=12, tiles=4)
         self._scale = math.log2(math.e) / math.sqrt(head_dim)
         self._most_blocks = 8 * launcher.card.multiprocessors
         self._mailboxes = torch.zeros(
@@ -45,18 +49,18 @@ class PagedAttention:
         page_table: Tensor,
         window: int | None,
         one_run: bool,
-    ) -> Tensor:
-        """Padding rows of the result are left unwritten."""
+        out: Tensor,
+    ) -> None:
+        """Padding rows of `out` are left unwritten."""
         rows, multiprocessors = len(queries), self._launcher.card.multiprocessors
-        variant, row_step = self._any_rows, 1
+        variant, row_step = (self._one_row if rows == 1 else self._any_rows), 1
         if one_run and rows > 1:
-            variant = self._short_run if rows <= _MOST_NARROW_ROWS else self._long_run
+            variant = self._short_run if rows <= _MOST_SHORT_ROWS else self._long_run
             row_step = variant.block_rows
         tasks = -(-rows // row_step) * variant.head_blocks
         # One run's blocks must all be resident at once, or the next kernel cannot start loading.
         blocks = multiprocessors if one_run or rows == 1 else self._most_blocks
-        splits = min(max(blocks // tasks, 1), variant.max_splits)
-        out = queries.new_empty(queries.shape)
+        splits = min(max(blocks // tasks, 1), _MAX_SPLITS)
         self._launcher(
             variant.kernel,
             (max(splits * tasks, multiprocessors),),
@@ -64,14 +68,11 @@ class PagedAttention:
             *(lengths, cached, tables, page_table, page_table.stride(0)),
             *(window or _NO_WINDOW, self._scale, self._mailboxes, out),
         )
-        return out
 
-    def _variant(self, warps: int, tiles: int, max_splits: int, prefetch: int = 0) -> _Variant:
+    def _variant(self, warps: int, tiles: int, prefetch: bool = False) -> _Variant:
         card, (heads, kv_heads, head_dim) = self._launcher.card, self._shape
         warp_bytes = 2 * 16 * (2 * head_dim + 16)
-        blocks_per_sm = (
-            2 if card.shared_bytes > 128 * 1024 and head_dim <= 128 and tiles <= 3 and warps <= 12 else 1
-        )
+        blocks_per_sm = 2 if card.shared_bytes > 128 * 1024 and head_dim <= 128 and tiles < 4 else 1
         warps = min(warps, (card.shared_bytes // blocks_per_sm - 2048) // warp_bytes)
         tiles = min(tiles, warps)
         warps, columns = warps // tiles * tiles, 8 * tiles
@@ -88,4 +89,4 @@ class PagedAttention:
         )
         group = heads // kv_heads
         kernel = Kernel(program, "attention", 32 * warps, warps * warp_bytes)
-        return _Variant(kernel, kv_heads * -(-group // columns), max(columns // group, 1), max_splits)
+        return _Variant(kernel, kv_heads * -(-group // columns), max(columns // group, 1))

@@ -26,17 +26,21 @@ def _scale(head_dim: int) -> float:
 
 
 def over_pages(
-    launcher: Launcher, queries: Tensor, cache: Tensor, pages: Tensor, length: int, window: int | None
-) -> Tensor:
+    launcher: Launcher,
+    queries: Tensor,
+    cache: Tensor,
+    pages: Tensor,
+    length: int,
+    window: int | None,
+    out: Tensor,
+) -> None:
     """Causal attention of the last rows [rows, heads, head_dim] of a sequence of `length` cached tokens."""
     rows, heads, head_dim = queries.shape
-    out = queries.new_empty(queries.shape)
     launcher(
         _kernel(heads, cache.shape[2], head_dim, True, window),
         (heads, -(-rows // 128)),
         *(queries, cache, None, queries.stride(0), pages, rows, length, _scale(head_dim), out),
     )
-    return out
 
 
 def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

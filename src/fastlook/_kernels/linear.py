@@ -31,6 +31,7 @@ class Plan(NamedTuple):
     kernel: Kernel
     blocks: int
     normalizes: bool  # False if the norm was asked for and its input does not fit in shared memory
+    mailboxes: int = 0  # of 16 bytes, which must be zero, for blocks to add up their parts
 
 
 def plan_product(
@@ -51,6 +52,7 @@ def plan_product(
         WARPS_K=tiling.warps_k,
         STAGES=tiling.stages,
         STAGED=tiling.staged,
+        SPLITS=tiling.splits,
         INTEGER=tiling.integer,
         NORM=norm and tiling.staged,
         BLOCKS_PER_SM=tiling.blocks_per_sm,
@@ -59,8 +61,9 @@ def plan_product(
     kernel = Kernel(
         program, "linear", 32 * tiling.warps_n * tiling.warps_k, tiling.requested_bytes(problem, card)
     )
-    blocks = min(card.multiprocessors, problem.tiles) if tiling.resident else problem.tiles
-    return Plan(kernel, blocks, norm and tiling.staged)
+    teams = min(card.multiprocessors // tiling.splits, problem.tiles) if tiling.resident else problem.tiles
+    mailboxes = (tiling.splits > 1) * problem.tiles * 8 * problem.rows * tiling.splits * tiling.warps_k
+    return Plan(kernel, teams * tiling.splits, norm and tiling.staged, mailboxes)
 
 
 def _plan_matvec(problem: Problem, constants: dict[str, int]) -> Plan:
@@ -74,6 +77,7 @@ def unpack(launcher: Launcher, matrix: Matrix, space: Tensor) -> Tensor:
     """The dense matrix, with its columns in stored order, written to the start of `space`."""
     out = space[: matrix.rows * matrix.columns].view(matrix.rows, matrix.columns)
     program = Program.of("unpack.cu", FORMAT=matrix.format, K=matrix.columns, GROUP=matrix.group)
-    pieces = matrix.data.nbytes // 16
+    steps = -(-matrix.columns // matrix.format.step_columns)
+    pieces = matrix.rows * 8 * steps if matrix.format.is_integer else matrix.data.nbytes // 16
     launcher(Kernel(program, "unpack", 256), (-(-pieces // 256),), matrix.data, matrix.scales, out, pieces)
     return out

@@ -1,6 +1,7 @@
 """Reorders quantized matrices into the layout that weights.cuh reads."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
@@ -21,16 +22,28 @@ class Format(IntEnum):
         """The columns in 128 bytes of a row."""
         return (64, 128, 256, 128)[self]
 
+    @property
+    def is_integer(self) -> bool:
+        return self in (Format.INT8, Format.INT4)
+
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     format: Format
     rows: int
     columns: int
-    data: Tensor  # row after row
-    scales: Tensor | None = None
+    data: Tensor  # slabs of integers, or else row after row
+    scales: Tensor | None = None  # of whole rows
     group: int = 0  # columns that share a scale; 0 for the whole row
     order: Tensor | None = None  # the input's columns must be gathered in this order
+
+    def slices(self, rows: int) -> Iterator["Matrix"]:
+        """Views of so many rows at a time, which must be a multiple of 8."""
+        per_entry = 8 if self.format.is_integer else 1
+        for start in range(0, self.rows, rows):
+            data = self.data[start // per_entry : (start + rows) // per_entry]
+            scales = None if self.scales is None else self.scales[start : start + rows]
+            yield replace(self, rows=min(rows, self.rows - start), data=data, scales=scales)
 
 
 def pack(weight: Tensor | IntWeight | Fp8Weight) -> Matrix:
@@ -41,29 +54,25 @@ def pack(weight: Tensor | IntWeight | Fp8Weight) -> Matrix:
         return Matrix(Format.FP8, rows, columns, weight.codes.contiguous(), weight.scales.contiguous())
     kind = Format.INT4 if weight.bits == 4 else Format.INT8
     group = 0 if weight.group_size >= columns else min(weight.group_size, 128)
-    return Matrix(
-        kind, rows, columns, _pack_codes(weight), _pack_scales(weight, kind, group), group, weight.order
-    )
+    steps, slabs = -(-columns // kind.step_columns), -(-rows // 16) * 2
+    data = _pack_codes(weight, slabs, steps)
+    pairs = F.pad(torch.stack((weight.scales, weight.zeros), dim=-1), (0, 0, 0, 0, 0, 8 * slabs - rows))
+    if not group:
+        return Matrix(kind, rows, columns, data, pairs, order=weight.order)
+    pairs = pairs.repeat_interleave(weight.group_size // group, dim=1)
+    pairs = F.pad(pairs, (0, 0, 0, steps * kind.step_columns // group - pairs.shape[1]))
+    scales = pairs.view(torch.uint8).view(slabs, 8, steps, -1).transpose(1, 2).flatten(2)
+    return Matrix(kind, rows, columns, torch.cat((data, scales), dim=2), group=group, order=weight.order)
 
 
-def _pack_codes(weight: IntWeight) -> Tensor:
-    """Within 64 bytes, [octet, lane] becomes [lane, octet]: each of four lanes loads its share at once."""
-    codes = F.pad(weight.codes, (0, -weight.codes.shape[1] % 64))
+def _pack_codes(weight: IntWeight, slabs: int, steps: int) -> Tensor:
+    """uint8 [slabs, steps, 1024], padded with zeros."""
+    rows, width = weight.codes.shape
+    codes = F.pad(weight.codes, (0, 128 * steps - width, 0, 8 * slabs - rows))
     if weight.bits == 4:  # within an octet, even columns come first, so one mask takes a pair of neighbours
         early, late = codes.unflatten(1, (-1, 2, 2)).unbind(-1)
-        codes = torch.cat((early & 15 | late << 4, early >> 4 | late & 240), dim=-1).flatten(1)
-    return (
-        codes.unflatten(1, (codes.shape[1] // 64, -1, 4, weight.bits)).transpose(2, 3).flatten(1).contiguous()
-    )
-
-
-def _pack_scales(weight: IntWeight, kind: Format, group: int) -> Tensor:
-    """float16 [rows / 8, groups, 8, 2], padded with zeros to whole tiles and steps."""
-    rows, columns = weight.shape
-    pairs = torch.stack((weight.scales, weight.zeros), dim=-1)
-    groups = 1
-    if group:
-        pairs = pairs.repeat_interleave(weight.group_size // group, dim=1)
-        groups = -(-columns // kind.step_columns) * kind.step_columns // group
-    pairs = F.pad(pairs, (0, 0, 0, groups - pairs.shape[1], 0, -rows % 16))
-    return pairs.unflatten(0, (-1, 8)).transpose(1, 2).contiguous()
+        codes = torch.cat((early & 15 | late << 4, early >> 4 | late & 240), dim=-1)
+    # Within a segment, [octet, lane] becomes [lane, octet]: each of four lanes loads its share at once.
+    codes = codes.reshape(slabs, 8, steps, 2, -1, 4, weight.bits).permute(0, 2, 1, 3, 5, 4, 6).contiguous()
+    codes[:, :, 1::2] = codes[:, :, 1::2].flip(3)
+    return codes.flatten(2)

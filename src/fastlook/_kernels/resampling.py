@@ -1,7 +1,6 @@
 """The fixed-point weights of Pillow's resize, so that the device gives the very same pixels."""
 
 import math
-from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +20,6 @@ def _filter(kind: str, x: NDArray[np.float64]) -> NDArray[np.float64]:
     )
 
 
-@lru_cache(maxsize=64)
 def taps(length: int, new_length: int, kind: str) -> NDArray[np.int32]:
     """For each new pixel, the first old pixel that it draws on and then a weight for each from there."""
     scale = length / new_length

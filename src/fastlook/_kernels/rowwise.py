@@ -9,6 +9,7 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Kernel, Launcher
 
+_FIND_LEADERS = Kernel(Program("sample.cu"), "find_leaders", 1024)
 _SAMPLE = Kernel(Program("sample.cu"), "sample", 1024)
 
 
@@ -16,6 +17,7 @@ class Source(IntEnum):
     AS_IS = 0
     NORMALIZED = 1
     GATED = 2
+    STANDARDIZED = 3  # a layer norm
 
 
 @cache
@@ -32,6 +34,7 @@ def transform_rows(
     weight: Tensor | None = None,
     eps: float = 0,
     to_fp8: bool = False,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The result for x [rows, width], and with `to_fp8` each row's scale. A gate's overwrites half of x."""
     rows, width = len(x), x.shape[1] // (2 if source == Source.GATED else 1)
@@ -40,7 +43,7 @@ def transform_rows(
     else:
         out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn if to_fp8 else x.dtype)
     scales = x.new_empty(rows, 1, dtype=torch.float32) if to_fp8 else None
-    arguments = (x, x.stride(0), weight, float(eps), out, out.stride(0), scales)
+    arguments = (x, x.stride(0), weight, float(eps), out, out.stride(0), scales, bias)
     launcher(_rows_kernel(width, source, to_fp8), (rows,), *arguments)
     return out, scales
 
@@ -70,6 +73,10 @@ def rotate(
 
 
 def sample(launcher: Launcher, logits: Tensor, settings: Tensor) -> Tensor:
-    out = logits.new_empty(len(logits), dtype=torch.int32)
-    launcher(_SAMPLE, (len(logits),), logits, logits.shape[1], settings, out)
+    rows, vocab_size = logits.shape
+    part_size = max(4096, -(-vocab_size // 32))  # a warp compares the parts
+    parts = -(-vocab_size // part_size)
+    leaders, out = logits.new_empty(rows, parts, dtype=torch.int64), logits.new_empty(rows, dtype=torch.int32)
+    launcher(_FIND_LEADERS, (rows, parts), logits, vocab_size, part_size, leaders)
+    launcher(_SAMPLE, (rows,), logits, vocab_size, leaders, parts, settings, out)
     return out

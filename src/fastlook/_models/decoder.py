@@ -13,7 +13,7 @@ from fastlook._ops.reference import Ops
 from fastlook._ops.types import Attention, Linear, Norm, Step
 from fastlook._quant.scheme import Scheme
 from fastlook._quant.stacking import stack_rows
-from fastlook._quant.weight import Quantizer
+from fastlook._quant.weight import Quantizer, Weight
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,9 +70,7 @@ class Decoder:
                     break
             hidden = ops.project_add(attended, layer.output, hidden)
             del attended
-            hidden = ops.project_add(
-                ops.project_gated(hidden, layer.mlp_norm, layer.gate_up), layer.down, hidden
-            )
+            hidden = ops.feed_forward(hidden, layer.mlp_norm, layer.gate_up, layer.down)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -111,6 +109,19 @@ def load_product(
     return ops.prepare(weight, bias)
 
 
+def load_rounded_head(
+    config: DecoderConfig, body: Weights, top: Weights, ops: Ops, quantizer: Quantizer
+) -> Linear:
+    head = _read_head(config, body, top)
+    return ops.prepare(quantizer(head) if isinstance(head, Tensor) else head)
+
+
+def _read_head(config: DecoderConfig, body: Weights, top: Weights) -> Weight:
+    if config.tied_head:
+        return body.tensor("embed_tokens.weight", config.vocab_size, config.hidden_size)
+    return top.matrix("lm_head.weight", config.vocab_size, config.hidden_size)
+
+
 def load_decoder(
     config: DecoderConfig,
     body: Weights,
@@ -121,6 +132,7 @@ def load_decoder(
     on_layer: Callable[[], object] = lambda: None,
     embedding_on_host: bool = False,
     ready: Mapping[str, Linear] | None = None,
+    head: Linear | None = None,
 ) -> Decoder:
     """Reads one matrix at a time, so a model that is quantized here is never whole on the device.
 
@@ -159,9 +171,9 @@ def load_decoder(
         )
 
     embedding = body.tensor("embed_tokens.weight", config.vocab_size, hidden)
-    if embedding_on_host and not config.tied_head:
+    if embedding_on_host and embedding.is_cuda and (head or not config.tied_head):
         embedding = embedding.cpu().pin_memory()
-    head = embedding if config.tied_head else top.matrix("lm_head.weight", config.vocab_size, hidden)
+    head = head or ops.prepare(embedding if config.tied_head else _read_head(config, body, top))
     layers = [layer(body.under(f"layers.{index}"), window) for index, window in enumerate(config.windows)]
     return Decoder(
         config=config,
@@ -171,5 +183,5 @@ def load_decoder(
         axes=torch.tensor(config.rotary.axes, dtype=torch.int32, device=body.device),
         layers=layers,
         norm=norm(body, "norm"),
-        head=ops.prepare(head),
+        head=head,
     )

@@ -1,7 +1,7 @@
 """The operations on CUDA, for bfloat16 and float16."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from fastlook._ops.types import Activation, Attention, Filter, Linear, Norm, Ste
 from fastlook._quant.weight import Fp8Weight, Weight
 
 _MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, to the same result
+_MOST_KEPT_TAPS = 16
 _NO_FP8_CORES = "fp8 tensor cores need sm_89 and bfloat16, so prompts are read no faster than in int8."
 
 
@@ -29,6 +30,8 @@ class CudaOps(CudaAttention):
     """Needs widths that are multiples of 16, as `choose_ops` checks for the decoder."""
 
     reads_host_memory = True
+    replays = True
+    rounds_int4_head = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
         if launcher is None:
@@ -36,9 +39,17 @@ class CudaOps(CudaAttention):
             launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
         super().__init__(device, dtype, launcher)
         self._products = Products(launcher)
+        self._taps: dict[tuple[int, int, Filter], Tensor] = {}
 
     def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
         self.launcher.compile_ahead(lambda: rehearse((*ROW_BUCKETS, self.short_run + 16)))
+
+    def replay(self, name: Hashable, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        if self.graphs is None:
+            return function(x)
+        if captured := self.graphs.find((name, x.shape)):
+            return captured.replay((x,))
+        return self.graphs.run_and_capture((name, x.shape), function, (x,))
 
     def write(self, words: np.ndarray, out: Tensor | None = None) -> Tensor:
         if words.nbytes > MAX_STRUCT_BYTES:
@@ -67,6 +78,13 @@ class CudaOps(CudaAttention):
         if not _in_whole_octets(x):
             return super().rms_norm(x, norm)
         return rowwise.transform_rows(self.launcher, x, Source.NORMALIZED, norm.weight, norm.eps)[0]
+
+    def layer_norm(self, x: Tensor, norm: Norm, bias: Tensor) -> Tensor:
+        if not _in_whole_octets(x):
+            return super().layer_norm(x, norm, bias)
+        return rowwise.transform_rows(
+            self.launcher, x, Source.STANDARDIZED, norm.weight, norm.eps, bias=bias
+        )[0]
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
         if activation != "quick_gelu" or not _in_whole_octets(x):
@@ -101,6 +119,12 @@ class CudaOps(CudaAttention):
             rowwise.rotate(self.launcher, x, table.contiguous())
 
     # The decoder
+
+    def rebase(self, tokens: Tensor, step: Step, assumptions: Tensor, sampled: Tensor) -> None:
+        given = assumptions, assumptions.shape[1], sampled
+        fields = step.positions, step.positions.stride(0), step.slots, step.lengths, step.cached, step.tables
+        table = step.page_table, step.page_table.stride(0)
+        for_each(self.launcher, "rebase", len(assumptions), *given, tokens, *fields, *table)
 
     def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -139,9 +163,17 @@ class CudaOps(CudaAttention):
         out = hidden.new_empty(len(hidden), gate_up.weight.rows // 2)
         return self._products.few_rows(hidden, gate_up, out, Epilogue.GATE, norm)
 
+    def feed_forward(
+        self, hidden: Tensor, norm: Norm, gate_up: Linear[Matrix], down: Linear[Matrix]
+    ) -> Tensor:
+        products = self._products
+        if products.fuses(hidden, gate_up) or not products.runs_in_fp8(down.weight):
+            return super().feed_forward(hidden, norm, gate_up, down)
+        return hidden.add_(products.in_fp8(products.many_rows(hidden, gate_up, norm), down, Source.GATED))
+
     def project_logits(self, hidden: Tensor, norm: Norm, head: Linear[Matrix]) -> Tensor:
         if not self._products.fuses(hidden, head):
-            return self._products.many_rows(hidden, head, norm).float()
+            return self._products.many_logits(hidden, head, norm)
         out = hidden.new_empty(len(hidden), head.weight.rows, dtype=torch.float32)
         return self._products.few_rows(hidden, head, out, Epilogue.LOGITS, norm)
 
@@ -162,12 +194,19 @@ class CudaOps(CudaAttention):
         pixels = pixels.to(self.device).contiguous()
         for axis, length in ((1, width), (0, height)):
             if pixels.shape[axis] != length:
-                taps = self.upload(resampling.taps(pixels.shape[axis], length, kind))
+                taps = self._resampling_taps(pixels.shape[axis], length, kind)
                 out = pixels.new_empty(height if axis == 0 else len(pixels), width, 3)
                 along = (pixels.shape[axis], length, 3 * width if axis == 0 else 3)
                 for_each(self.launcher, "resample", out.numel(), pixels, *along, taps, taps.shape[1] - 1, out)
                 pixels = out
         return pixels
+
+    def _resampling_taps(self, *key: *tuple[int, int, Filter]) -> Tensor:
+        if key not in self._taps:
+            if len(self._taps) == _MOST_KEPT_TAPS:
+                self._taps.clear()
+            self._taps[key] = self.upload(resampling.taps(*key))
+        return self._taps[key]
 
 
 def _in_whole_octets(x: Tensor) -> bool:

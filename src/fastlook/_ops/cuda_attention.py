@@ -10,8 +10,9 @@ from fastlook._kernels import flash
 from fastlook._kernels.attention import PagedAttention
 from fastlook._kernels.launcher import Launcher
 from fastlook._kernels.linear import Heads
+from fastlook._kernels.packing import Format
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Attention, Run, Step
+from fastlook._ops.types import Attention, Step
 
 
 class CudaAttention(Ops):
@@ -27,17 +28,32 @@ class CudaAttention(Ops):
         self._has_torch_flash = device.type == "cuda" and launcher.card.architecture >= 80
         self._window_starts: tuple[list[int], Tensor] | None = None
 
-    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
-        heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
-        paged = self._paged.get(heads) or self._paged.setdefault(heads, PagedAttention(self.launcher, *heads))
-        places = step.lengths, step.cached, step.tables, step.page_table
-        return paged(queries, cache, *places, attention.window, step.one_run)
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+        queries, short = qkv[:, : attention.heads], step.short_rows
+        out = qkv.new_empty(queries.shape)
+        if short:
+            places = step.lengths, step.cached, step.tables, step.page_table
+            paged = self._paged_for(attention)
+            paged(queries[:short], cache, *places, attention.window, step.one_run, out)
+        for run in step.long_runs:
+            rows, pages = slice(run.first_row, run.first_row + run.rows), step.page_table[run.table]
+            if flash.serves(self.launcher.card, attention.head_dim):
+                length = run.cached + run.rows
+                flash.over_pages(
+                    self.launcher, queries[rows], cache, pages, length, attention.window, out[rows]
+                )
+            elif run.rows == len(out):
+                out = self.attend_run(qkv, attention, cache, pages, run)
+            else:
+                out[rows] = self.attend_run(qkv[rows], attention, cache, pages, run)
+        return out.flatten(1)
 
-    def attend_run(self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run) -> Tensor:
-        if not flash.serves(self.launcher.card, attention.head_dim):
-            return super().attend_run(qkv, attention, cache, pages, run)
-        queries = qkv[:, : attention.heads]
-        return flash.over_pages(self.launcher, queries, cache, pages, run.cached + run.rows, attention.window)
+    def _paged_for(self, attention: Attention) -> PagedAttention:
+        heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
+        if heads not in self._paged:
+            is_dense = attention.qkv.weight.format == Format.DENSE
+            self._paged[heads] = PagedAttention(self.launcher, *heads, is_dense)
+        return self._paged[heads]
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         if not self._has_torch_flash:

@@ -14,7 +14,11 @@ from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.types import Linear, Norm
 
-_MOST_DENSE_ROWS = 8
+_PASS_ROWS = ROW_BUCKETS[-1]
+# Two passes over integer weights take less time than unpacking them.
+_MOST_FUSED_ROWS = {Format.DENSE: 8, Format.FP8: _PASS_ROWS} | dict.fromkeys(
+    (Format.INT8, Format.INT4), 2 * _PASS_ROWS
+)
 _NO_HEADS = Heads()
 
 
@@ -23,11 +27,12 @@ class Products:
         self._launcher = launcher
         self._plans: dict[Hashable, Plan] = {}
         self._unpacked = torch.empty(0, dtype=launcher.dtype, device=launcher.device)
+        self._mailboxes: list[Tensor] = []  # graphs may still use the smaller ones
         # On some cards PyTorch 2.11 writes bfloat16 into a float16 result.
         self.has_fp8_cores = launcher.card.architecture >= 89 and launcher.dtype == torch.bfloat16
 
     def fuses(self, x: Tensor, linear: Linear[Matrix]) -> bool:
-        return len(x) <= (_MOST_DENSE_ROWS if linear.weight.format == Format.DENSE else ROW_BUCKETS[-1])
+        return len(x) <= _MOST_FUSED_ROWS[linear.weight.format]
 
     def few_rows(
         self,
@@ -40,6 +45,11 @@ class Products:
         rotary: tuple[Tensor, ...] = (),
     ) -> Tensor:
         """`rotary` is the table, the slots and the cache, for the epilogue that needs them."""
+        if len(x) > _PASS_ROWS:
+            for rows in slice(_PASS_ROWS), slice(_PASS_ROWS, None):
+                own = (rotary[0][rows], rotary[1][rows], rotary[2]) if rotary else ()
+                self.few_rows(x[rows], linear, out[rows], epilogue, norm, heads, own)
+            return out
         matrix = linear.weight
         if matrix.order is not None:
             x, norm = self._normalized(x, norm).index_select(1, matrix.order), None
@@ -55,37 +65,50 @@ class Products:
             (plan.blocks,),
             *(x.contiguous(), len(x), matrix.data, matrix.scales, linear.bias, out),
             *((norm.weight, float(norm.eps)) if norm else (None, 0.0)),
+            self._empty_mailboxes(plan.mailboxes) if plan.mailboxes else None,
             *rotary,
         )
         return out
 
     def many_rows(self, x: Tensor, linear: Linear[Matrix], norm: Norm | None = None) -> Tensor:
         matrix = linear.weight
-        if self._runs_in_fp8(matrix):
-            source, weight, eps = (
-                (Source.NORMALIZED, norm.weight, norm.eps) if norm else (Source.AS_IS, None, 0.0)
-            )
-            codes, scales = rowwise.transform_rows(self._launcher, x, source, weight, eps, to_fp8=True)
-            assert scales is not None
-            assert matrix.scales is not None
-            return torch._scaled_mm(
-                codes,
-                matrix.data.T,
-                scales,
-                matrix.scales[None],
-                linear.bias,
-                out_dtype=x.dtype,
-                use_fast_accum=True,
-            )
+        if self.runs_in_fp8(matrix):
+            return self.in_fp8(x, linear, Source.NORMALIZED if norm else Source.AS_IS, norm)
         return F.linear(*self._dense_operands(self._normalized(x, norm), matrix), linear.bias)
 
+    def many_logits(self, x: Tensor, head: Linear[Matrix], norm: Norm) -> Tensor:
+        """A quantized head may be far larger than any layer, so it is unpacked in slices."""
+        matrix = head.weight
+        if not matrix.format.is_integer:
+            return self.many_rows(x, head, norm).float()
+        x, rows = self._normalized(x, norm), max(len(self._unpacked) // matrix.columns // 128, 1) * 128
+        out = x.new_empty(len(x), matrix.rows, dtype=torch.float32)
+        for part, logits in zip(matrix.slices(rows), out.split(rows, dim=1), strict=True):
+            logits.copy_(F.linear(*self._dense_operands(x, part)))
+        return out
+
     def add_many_rows(self, x: Tensor, linear: Linear[Matrix], residual: Tensor) -> Tensor:
-        if linear.bias is not None or self._runs_in_fp8(linear.weight):
+        if linear.bias is not None or self.runs_in_fp8(linear.weight):
             return residual.add_(self.many_rows(x, linear))
         x, dense = self._dense_operands(x, linear.weight)
         return residual.addmm_(x, dense.T)
 
-    def _runs_in_fp8(self, matrix: Matrix) -> bool:
+    def in_fp8(self, x: Tensor, linear: Linear[Matrix], source: Source, norm: Norm | None = None) -> Tensor:
+        """`many_rows` of what `source` makes of x, which is rounded to fp8 on the way."""
+        matrix = linear.weight
+        weight, eps = (norm.weight, norm.eps) if norm else (None, 0.0)
+        codes, scales = rowwise.transform_rows(self._launcher, x, source, weight, eps, to_fp8=True)
+        assert scales is not None
+        assert matrix.scales is not None
+        operands = codes, matrix.data.T, scales, matrix.scales[None]
+        return torch._scaled_mm(*operands, linear.bias, out_dtype=x.dtype, use_fast_accum=True)
+
+    def _empty_mailboxes(self, count: int) -> Tensor:
+        if not self._mailboxes or len(self._mailboxes[-1]) < count:
+            self._mailboxes.append(torch.zeros(count, 4, dtype=torch.float32, device=self._launcher.device))
+        return self._mailboxes[-1]
+
+    def runs_in_fp8(self, matrix: Matrix) -> bool:
         return matrix.format == Format.FP8 and self.has_fp8_cores and matrix.rows % 16 == 0
 
     def _dense_operands(self, x: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch: the path for any device, and the oracle for the kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ from PIL import Image
 from torch import Tensor
 
 from fastlook._ops import reference_attention, reference_sampling
-from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Filter, Linear, Norm, Run, Step
+from fastlook._ops.capture import GraphPool
+from fastlook._ops.types import NO_GUESS, PAGE_SIZE, Activation, Attention, Filter, Linear, Norm, Run, Step
 from fastlook._quant.weight import Weight
 
 
@@ -18,12 +19,15 @@ class Ops:
     """Operations are cut where the fast kernels fuse. A subclass overrides those that it does faster."""
 
     reads_host_memory = False  # whether `embed` can take its table from pinned memory
+    replays = False  # whether `replay` can use graphs
+    rounds_int4_head = False  # whether an int4 model's output head is held in int8
     short_run = 1  # the longest run whose rows attend through the page table
     reads_whole_page_table = True  # so steps should bring no more of the table than they need
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
+        self.graphs: GraphPool[Tensor] | None = None  # for `replay`, where memory allows
 
     def upload(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device without waiting for the work queued there."""
@@ -49,6 +53,13 @@ class Ops:
     def run(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Marks what `compile=True` makes one graph of. Only the first dimension of its tensors may vary."""
         return function(*arguments)
+
+    def replay(self, name: Hashable, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """Marks work that depends only on `name` and `x`, and takes as long to launch as to run.
+
+        The result is valid until the next replay, or the next step.
+        """
+        return function(x)
 
     # Building blocks
 
@@ -91,6 +102,23 @@ class Ops:
         x.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
 
     # The decoder
+
+    def rebase(self, tokens: Tensor, step: Step, assumptions: Tensor, sampled: Tensor) -> None:
+        """Moves rows back by as many guesses of the step before as were not kept, in place.
+
+        Each of `assumptions` is a row of the step, where its sequence starts in `sampled`, and the guesses.
+        """
+        rows, first, guesses = assumptions[:, 0], assumptions[:, 1], assumptions[:, 2:]
+        drawn = first[:, None] + torch.arange(guesses.shape[1], device=self.device)
+        kept = (sampled[drawn.clamp(max=len(sampled) - 1)] == guesses).cumprod(1).sum(1).int()
+        lost = (guesses != NO_GUESS).sum(1).int() - kept
+        tokens[rows] -= (tokens[rows] < 0) * kept
+        for field in (step.positions, step.lengths, step.cached):
+            field[..., rows] -= lost
+        place = step.lengths[rows] - 1
+        step.slots[rows] = (
+            step.page_table[step.tables[rows], place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE
+        )
 
     def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
         """A token of -1 - i stands for sampled[i], which the host has not seen yet."""
@@ -147,6 +175,10 @@ class Ops:
 
     def project_gated(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
         return self.gate(self.project(self.rms_norm(hidden, norm), gate_up))
+
+    def feed_forward(self, hidden: Tensor, norm: Norm, gate_up: Linear, down: Linear) -> Tensor:
+        """hidden + its gated MLP. May overwrite `hidden`."""
+        return self.project_add(self.project_gated(hidden, norm, gate_up), down, hidden)
 
     def project_logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
         return self.project(self.rms_norm(hidden, norm), head).float()

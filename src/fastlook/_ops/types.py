@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 PAGE_SIZE = 16
+NO_GUESS = -2  # not -1, which a sampler gives for logits that are not finite
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 W = TypeVar("W", default=Any)

@@ -13,7 +13,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastlook._errors import InputError
-from fastlook._runtime.capture import GraphPool
+from fastlook._ops.capture import GraphPool
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -51,7 +51,7 @@ class Job(Sequence):
         self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length  # for generated tokens
         self.penalties = Penalties.of(sampling, (token for token in self.tokens if token >= 0))
         self.features: dict[bytes, Tensor] = {}  # of images that its prefill is inside
-        self.sampled_row = 0  # where its newest token is in the last step's samples
+        self.sampled_row = 0  # where its rows start in the last step's samples
         self.failure: Exception | None = None  # why the token in flight must not be used
         self.finished = False
 

@@ -19,6 +19,7 @@ _LARGEST_CUDA_CONTEXT = 640 * MIB
 _CUDA_LIBRARIES = 416 * MIB  # kernels that load on first use, cuBLAS workspaces, graphs and small blocks
 _FIRST_CACHE_TOKENS = 16384
 _USEFUL_CONTEXT = 4096
+_TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class MemoryPlan:
     feature_bytes: int
     working_bytes: int  # one step's temporaries and the feature cache
     embedding_on_host: bool  # unless the head shares it
+    graphs_tower: bool  # whether there is room for graphs of the vision tower
     first_bytes: int  # all that the model holds until its cache grows
 
 
@@ -124,6 +126,7 @@ def plan_memory(
     chunk_sizes: tuple[int, ...],
     fill: bool,
     reads_host_memory: bool,
+    replays: bool = False,
 ) -> MemoryPlan:
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
     needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
@@ -136,7 +139,9 @@ def plan_memory(
         raise LoadError(_explain(needs, chunk_rows, context or least // 4, allowed, overhead))
     context = context or fitting
     working = needs.working(chunk_rows, context)
-    spare = (budget - needs.weights - working) // needs.page
+    has_room = budget - needs.total(chunk_rows, context) >= 2 * _TOWER_GRAPHS
+    graphs = _TOWER_GRAPHS if replays and family.vision and has_room else 0
+    spare = (budget - needs.weights - working - graphs) // needs.page
     layers = family.decoder.layers
     # Growing holds one layer twice, and allocators round up.
     max_pages = spare if fill else max(_pages(context), int(spare * 0.97 * layers / (layers + 1)))
@@ -150,7 +155,8 @@ def plan_memory(
         max_pages=max_pages,
         feature_bytes=needs.features(chunk_rows, context),
         working_bytes=working,
-        first_bytes=needs.weights + working + first_pages * needs.page,
+        graphs_tower=graphs > 0,
+        first_bytes=needs.weights + working + graphs + first_pages * needs.page,
         embedding_on_host=needs.embedding_on_host,
     )
 

@@ -1,18 +1,16 @@
 """Owns the device: weights, caches and graphs. Runs one step at a time, and never waits for one."""
 
-import warnings
 from bisect import bisect_left
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastlook._errors import FastlookWarning
 from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.family import ImageEncoder, Vision
+from fastlook._ops.capture import GraphPool
 from fastlook._ops.types import PAGE_SIZE, Run
 from fastlook._runtime import sampler, step_inputs
-from fastlook._runtime.capture import GraphPool
 from fastlook._runtime.features import FeatureCache
 from fastlook._runtime.job import Job
 from fastlook._runtime.kv_cache import KVCache
@@ -31,6 +29,7 @@ class Runner:
         self.decoder = decoder
         self.plan = plan
         self.ops = ops = decoder.ops
+        ops.graphs = None  # until the kernels are compiled
         self.cache = KVCache(decoder.config, plan, ops)
         self.features = None
         if vision and encoder:
@@ -47,6 +46,8 @@ class Runner:
         self.ops.compile_kernels(self._rehearse)
         release_unused(self.ops.device)
         reserve_working_memory(self.ops.device, self.plan.working_bytes)
+        if self.plan.graphs_tower:
+            self.ops.graphs = self._graphs
 
     def grow_cache(self, wanted: int) -> int:
         if self.cache.can_grow:
@@ -70,26 +71,34 @@ class Runner:
             self.cache.record_pages(chunk.sequence)
 
         jobs, last_rows = [], []
-        for run, (job, _, _, samples) in zip(runs, chunks, strict=True):
-            for back in range(len(job.draft) + samples, 0, -1):
+        for run, (job, _, _, samples, draft) in zip(runs, chunks, strict=True):
+            for back in range(len(draft) + samples, 0, -1):
                 jobs.append(job)
                 last_rows.append(run.first_row + run.rows - back)
-        wanted = None if len(last_rows) == rows else self.ops.upload(np.array(last_rows, np.int64))
 
         is_short = runs[-1].rows <= self.ops.short_run and rows <= GRAPH_ROWS[-1]
         if self._graphs is not None and is_short and (placed is None or len(placed.features) == 1):
             result = self._graphed_step(self._graphs, chunks, runs, placed)
-            result = result[:rows] if wanted is None else result[wanted]
-            if rows <= _MOST_ROWS_WITH_HEAD:
-                return (result if jobs else None), jobs
+            result = result[:rows] if len(jobs) == rows else result[self._padded_indices(last_rows)]
+            has_logits = rows <= _MOST_ROWS_WITH_HEAD
         else:
-            result = self._direct_step(chunks, runs, placed, wanted)
-        return (self.decoder.logits(result) if jobs else None), jobs
+            wanted = None if len(jobs) == rows else self._padded_indices(last_rows)
+            result, has_logits = self._direct_step(chunks, runs, placed, wanted), False
+        if not jobs:
+            return None, jobs
+        return (result if has_logits else self.decoder.logits(result))[: len(jobs)], jobs
 
     def sample(self, logits: Tensor, jobs: list[Job]) -> sampler.Samples:
         samples = sampler.sample(logits, jobs, self.ops)
         self._sampled = samples.on_device
         return samples
+
+    def _padded_indices(self, rows: list[int]) -> Tensor:
+        """Each new count of rows may make cuBLAS load a kernel, which drains the GPU. So there are few."""
+        if self.runs_ahead and len(rows) > _MOST_ROWS_WITH_HEAD:
+            count = 32 if len(rows) <= 32 else -(-len(rows) // 64) * 64
+            rows = rows + rows[-1:] * (min(count, self.plan.max_running) - len(rows))
+        return self.ops.upload(np.array(rows, np.int64))
 
     def _direct_step(
         self, chunks: list[Chunk[Job]], runs: list[Run], placed: DeepFeatures | None, wanted: Tensor | None
@@ -100,7 +109,9 @@ class Runner:
         step = step_inputs.unpack(packed, table, long_runs, one_run=len(runs) - len(long_runs) == 1)
         has_deep = placed is not None and len(placed.features) > 1
         deep = DeepFeatures(placed.rows, placed.features[1:]) if placed and has_deep else None
-        return self.decoder.forward(self._embed(packed, placed), step, self.cache.layers, deep, wanted)
+        return self.decoder.forward(
+            self._embed(chunks, packed, placed), step, self.cache.layers, deep, wanted
+        )
 
     def _graphed_step(
         self,
@@ -114,7 +125,7 @@ class Runner:
         fields = step_inputs.pack(chunks, rows)
         if captured := graphs.find(key):
             hidden, packed = captured.inputs
-            self._embed(self.ops.write(fields, packed), placed, hidden)
+            self._embed(chunks, self.ops.write(fields, packed), placed, hidden)
             return captured.replay(captured.inputs)
 
         def run(hidden: Tensor, packed: Tensor) -> Tensor:
@@ -123,21 +134,15 @@ class Runner:
             return self.decoder.logits(hidden) if rows <= _MOST_ROWS_WITH_HEAD else hidden
 
         packed = self.ops.upload(fields)
-        hidden = self._embed(packed, placed)
-        result = run(hidden, packed)
-        try:
-            graphs.capture(key, run, (hidden, packed))
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:  # as when another thread synchronizes the whole device
-            message = (
-                f"A CUDA graph could not be captured ({str(error).splitlines()[0]}). It will be tried again."
-            )
-            warnings.warn(message, FastlookWarning, stacklevel=1)
-            graphs.clear()  # their pool may be left half-open
-        return result
+        return graphs.run_and_capture(key, run, (self._embed(chunks, packed, placed), packed))
 
-    def _embed(self, packed: Tensor, placed: DeepFeatures | None, out: Tensor | None = None) -> Tensor:
+    def _embed(
+        self, chunks: list[Chunk[Job]], packed: Tensor, placed: DeepFeatures | None, out: Tensor | None = None
+    ) -> Tensor:
+        """Also settles what in `packed` depends on the step before."""
+        if (assumed := step_inputs.assumptions(chunks)) is not None:
+            step = step_inputs.unpack(packed, self.cache.page_table)
+            self.ops.rebase(packed[step_inputs.TOKENS], step, self.ops.write(assumed), self._sampled)
         hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding, out)
         if placed:
             self.ops.merge_features(hidden, placed.rows, placed.features[0])
@@ -152,7 +157,7 @@ class Runner:
 
     def _image_features(self, chunks: list[Chunk[Job]], runs: list[Run]) -> DeepFeatures | None:
         rows, features = [], []
-        for (job, cached, count, _), run in zip(chunks, runs, strict=True):
+        for (job, cached, count, *_), run in zip(chunks, runs, strict=True):
             for image in job.prompt.images if cached < job.prompt_length else ():
                 first, end = np.searchsorted(image.rows, (cached, cached + count))
                 if first == end:
@@ -179,6 +184,7 @@ class Runner:
         for rows in row_counts:
             packed = self.ops.upload(step_inputs.pack((), rows))
             long_runs = (Run(0, rows, 0, 0),) if rows > self.ops.short_run else ()
-            step = step_inputs.unpack(packed, self.cache.page_table, long_runs, one_run=True)
-            hidden = decoder.forward(self._embed(packed, None), step, self.cache.layers)
+            is_batch = rows == 4  # one will do; the other sizes of a lone run have kernels of their own
+            step = step_inputs.unpack(packed, self.cache.page_table, long_runs, one_run=not is_batch)
+            hidden = decoder.forward(self._embed([], packed, None), step, self.cache.layers)
             self.ops.sample(decoder.logits(hidden), packed)

@@ -25,24 +25,27 @@ class Scores(NamedTuple):
     top: list[tuple[int, float]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Samples:
     """One step's results, on their way to the host."""
 
     jobs: list[Job]
     on_device: Tensor
     _host: list[Tensor]  # tokens, then (if any job wants them) chosen scores, top scores, top tokens
-    _arrived: torch.Event | None
-
-    def tokens(self) -> list[int]:
-        """Waits for the step."""
-        if self._arrived:
-            self._arrived.synchronize()
-        return self._host[0].tolist()
+    _arrival: torch.Event | None
 
     def __del__(self) -> None:
         with suppress(RuntimeError):  # the device is lost
-            self.tokens()  # a kernel must not write to host memory that has been given back
+            self._wait()  # a kernel must not write to host memory that has been given back
+
+    def tokens(self) -> list[int]:
+        self._wait()
+        return self._host[0].tolist()
+
+    def _wait(self) -> None:
+        if self._arrival:
+            self._arrival.synchronize()
+            self._arrival = None
 
     def scores(self, row: int, count: int) -> Scores:
         chosen, values, tokens = (tensor[row].tolist() for tensor in self._host[1:])
@@ -79,7 +82,8 @@ def _apply_grammars(logits: Tensor, jobs: list[Job], guesses: list[list[int]], o
 
 def _guesses(jobs: list[Job]) -> list[list[int]]:
     """The draft tokens that each row takes for granted. A job with a draft has consecutive rows."""
-    return [job.draft[:taken] for job, rows in groupby(jobs) for taken, _ in enumerate(rows)]
+    drafts = ((job.in_flight[-1] if job.in_flight else [], rows) for job, rows in groupby(jobs))
+    return [draft[:taken] for draft, rows in drafts for taken, _ in enumerate(rows)]
 
 
 def sample(logits: Tensor, jobs: list[Job], ops: Ops) -> Samples:
@@ -100,7 +104,7 @@ def sample(logits: Tensor, jobs: list[Job], ops: Ops) -> Samples:
     tokens = ops.sample(logits, ops.write(_settings(jobs, guesses)))
     for row, trace in traces.items():
         tokens[row] = trace.forced[jobs[row].generated]
-    for row, job in enumerate(jobs):
+    for row, job in reversed(list(enumerate(jobs))):
         job.sampled_row = row
 
     host = [ops.download(tokens)]

@@ -14,9 +14,9 @@ class Sequence:
 
     tokens: list[int]  # what is known so far; an image's rows hold a number that names the image
     limit: int  # it ends at this many tokens, the last of which never enters the cache
-    pending: int = 0  # tokens that launched steps will sample and the host has not seen
-    computed: int = 0  # tokens whose keys are written, or will be by launched steps
-    draft: list[int] = field(default_factory=list)  # guesses after `tokens` that the step in flight checks
+    # For each launched step whose tokens the host has not seen, oldest first, the guesses that it checks.
+    in_flight: list[list[int]] = field(default_factory=list)
+    computed: int = 0  # tokens whose keys are written, or will be by launched steps if every guess is right
     drafted: int = 0
     accepted: int = 0
     pages: list[int] = field(default_factory=list)
@@ -27,7 +27,8 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        return len(self.tokens) + self.pending
+        """Once the steps in flight have ended, if every guess is right."""
+        return sum(map(len, self.in_flight), len(self.tokens) + len(self.in_flight))
 
 
 S = TypeVar("S", bound=Sequence)
@@ -38,6 +39,7 @@ class Chunk(NamedTuple, Generic[S]):
     cached: int
     rows: int
     samples: bool  # whether its last row yields a token; with a draft, every row does
+    draft: tuple[int, ...] = ()  # its last rows
 
 
 class Scheduler(Generic[S]):
@@ -60,13 +62,12 @@ class Scheduler(Generic[S]):
     def append(self, sequence: S, token: int) -> bool:
         """Records a token that reached the host. True if it was guessed, so the next row's token stands."""
         sequence.tokens.append(token)
-        if sequence.draft and sequence.draft[0] == token:
-            del sequence.draft[0]
+        draft = sequence.in_flight[0]
+        if draft and draft[0] == token:
+            del draft[0]
             sequence.accepted += 1
             return True
-        sequence.pending -= 1
-        sequence.computed -= len(sequence.draft)
-        sequence.draft.clear()
+        sequence.computed -= len(sequence.in_flight.pop(0))
         return False
 
     def rewrite(self, sequence: S, tokens: list[int], keep: int) -> None:
@@ -88,7 +89,7 @@ class Scheduler(Generic[S]):
             self._running_cap = None
 
     def schedule(self, drafts: Mapping[S, list[int]] | None = None) -> list[Chunk[S]]:
-        """A step with `drafts` must have no other in flight, before or after it."""
+        """A draft follows the last token of the step in flight, if there is one."""
         chunks: list[Chunk[S]] = []
         budget, preemptions = self._chunk_rows, self.preemptions
         # Not sooner: a page must not be shared within the step that writes it.
@@ -98,10 +99,12 @@ class Scheduler(Generic[S]):
         while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
             sequence = self.running[index]
             index += 1
-            if drafts and len(sequence.tokens) == sequence.computed + 1:
-                sequence.draft = drafts.get(sequence, [])[: budget - 1]
-            if sequence.length < sequence.limit and self._make_room(sequence):
-                chunks.append(self._advance(sequence, budget))
+            if sequence.length >= sequence.limit:
+                continue
+            draft = drafts.get(sequence, []) if drafts and sequence.length == sequence.computed + 1 else []
+            draft = draft[: min(budget, sequence.limit - sequence.length) - 1]
+            if self._make_room(sequence, len(draft)):
+                chunks.append(self._advance(sequence, budget, draft))
                 budget -= chunks[-1].rows
         return chunks
 
@@ -113,13 +116,13 @@ class Scheduler(Generic[S]):
         for sequence in reversed(self.running.copy()):
             self._preempt(sequence)
         for sequence in self.waiting:
-            sequence.pending = 0
+            sequence.in_flight.clear()
         self.pool.forget_prefixes()
         self._suspects = {chunk.sequence for chunk in failed}.intersection(self.waiting)
         self._running_cap = len(self._suspects) // 2 or None
 
-    def _pages_short(self, sequence: S) -> int:
-        return -(-(sequence.length + len(sequence.draft)) // self._page_size) - len(sequence.pages)
+    def _pages_short(self, sequence: S, guesses: int = 0) -> int:
+        return -(-(sequence.length + guesses) // self._page_size) - len(sequence.pages)
 
     def _admit(self) -> bool:
         if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
@@ -155,9 +158,9 @@ class Scheduler(Generic[S]):
             sequence.prefix = self.pool.publish(sequence.prefix, sequence.tokens[start : start + size], page)
             sequence.published += 1
 
-    def _make_room(self, sequence: S) -> bool:
+    def _make_room(self, sequence: S, guesses: int) -> bool:
         """Gives a sequence the pages that it lacks, preempting the youngest, which may be itself."""
-        short = max(self._pages_short(sequence), 0)  # a rejected draft leaves pages over
+        short = max(self._pages_short(sequence, guesses), 0)  # a rejected draft leaves pages over
         while short and not self.pool.can_supply(short):
             youngest = self.running[-1]
             self._preempt(youngest)
@@ -166,12 +169,13 @@ class Scheduler(Generic[S]):
         sequence.pages.extend(self.pool.take() for _ in range(short))
         return True
 
-    def _advance(self, sequence: S, budget: int) -> Chunk[S]:
-        behind = sequence.length + len(sequence.draft) - sequence.computed
-        sequence.drafted += len(sequence.draft)
-        chunk = Chunk(sequence, sequence.computed, min(behind, budget), behind <= budget)
+    def _advance(self, sequence: S, budget: int, draft: list[int]) -> Chunk[S]:
+        behind = sequence.length + len(draft) - sequence.computed
+        chunk = Chunk(sequence, sequence.computed, min(behind, budget), behind <= budget, tuple(draft))
+        sequence.drafted += len(draft)
         sequence.computed += chunk.rows
-        sequence.pending += chunk.samples
+        if chunk.samples:
+            sequence.in_flight.append(draft)
         return chunk
 
     def _preempt(self, sequence: S) -> None:
@@ -187,6 +191,6 @@ class Scheduler(Generic[S]):
 
     def _drop_pages(self, sequence: S) -> None:
         self.pool.release(sequence.pages)
-        sequence.pages, sequence.draft = [], []
+        sequence.pages, sequence.in_flight = [], [[] for _ in sequence.in_flight]
         sequence.computed = sequence.published = 0
         sequence.prefix = ROOT

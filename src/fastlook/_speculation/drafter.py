@@ -11,17 +11,18 @@ class Drafter(ABC):
     """A guess only ever saves time: a token is kept when the model's own draw is the same one."""
 
     token_cost = 0.0  # of guessing one token, in steps of the model
+    guesses_ahead = False  # whether it is cheap enough to guess the tokens that are still in flight too
 
     @abstractmethod
     def guess(self, counts: Mapping[Job, int]) -> dict[Job, list[int]]:
-        """Up to so many next tokens for each job, all of whose tokens have reached the host."""
+        """Up to so many tokens for each job, to follow those that have reached the host."""
 
     @abstractmethod
     def forget(self, job: Job) -> None:
         """The job has ended."""
 
     def may_guess(self, job: Job) -> bool:
-        """Whether it is worth waiting for the job's newest token, which `job.tokens` may still lack."""
+        """Whether it is worth asking about the job, whose newest tokens may still be in flight."""
         return True
 
     def warm_up(self) -> None:  # noqa: B027
@@ -34,6 +35,7 @@ class Drafter(ABC):
 class NgramDrafter(Drafter):
     """Guesses that what followed the last few tokens before will follow them again."""
 
+    guesses_ahead = True
     _LENGTHS = (4, 3, 2)
 
     def __init__(self) -> None:

@@ -119,7 +119,7 @@ inline unsigned shared_address(const void* pointer) { return (const unsigned cha
 inline void signal_next_kernel() {}
 inline void wait_for_earlier_kernels() {}
 inline uint4 load_early(const uint4* from) { return *from; }
-inline void prefetch(const void*) {}
+inline void prefetch(const void*, unsigned) {}
 inline float fast_exp2(float x) { return exp2f(x); }
 inline void send(float4* to, float4 value) { if (!emulator::is_second_pass) *to = value; }
 inline float4 receive(const float4* from, bool wanted, float4 otherwise) {

@@ -5,7 +5,7 @@
 // Each warp fetches its own pages, and a team of TILES warps reads them, one tile each.
 // Keys are the tensor cores' 16-row operand.
 //
-// Constants: HEADS, KV_HEADS, HEAD_DIM, WARPS, TILES.
+// Constants: HEADS, KV_HEADS, HEAD_DIM, WARPS, TILES; PREFETCH, whether second pages are brought to L2 early.
 #include <softmax_parts.cuh>
 
 constexpr int THREADS = 32 * WARPS, TEAMS = WARPS / TILES, SLICES = HEAD_DIM / 16, OCTETS = HEAD_DIM / 8, PAIRS = HEAD_DIM / 2;
@@ -81,10 +81,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
   int next_page = look_up(own_start + round_gap);
   fetch(own.keys, source, own_start < longest, cached - own_start);
   fetch(own.values, source + TO_VALUES, own_start < longest, cached - own_start);
-#pragma unroll
-  for (int ahead = 1; ahead <= PREFETCH; ahead++)
-    if (const int later = own_start + ahead * round_gap; later < longest && lane * 64 < PAGE_SIZE * HEAD_DIM)
-      prefetch(locate(look_up(later)) + lane * 64), prefetch(locate(look_up(later)) + TO_VALUES + lane * 64);
+  if (PREFETCH && own_start + round_gap < longest)
+    prefetch(locate(next_page), 32 * HEAD_DIM), prefetch(locate(next_page) + TO_VALUES, 32 * HEAD_DIM);
   const unsigned* query_row = (const unsigned*)(queries + column_offset(min(8 * (int)tile + lane / 4, columns - 1), query_stride)) + lane % 4;
   wait_for_earlier_kernels();
 

@@ -8,6 +8,7 @@ typedef unsigned long long Offset;
 
 constexpr int PAGE_SIZE = 16;
 constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr int MOST_POLLS = 1 << 24;  // for what another block sends: after some seconds, an error beats a hang
 constexpr float LOWEST = -1e30f;  // finite, so that the difference of two is not a NaN
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }

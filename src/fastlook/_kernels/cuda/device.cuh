@@ -25,7 +25,12 @@ INLINE uint4 load_early(const uint4* from) {
   return v;
 }
 
-INLINE void prefetch(const void* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+// Brings a multiple of 16 bytes into L2, on cards where one instruction can. The whole warp must call it.
+INLINE void prefetch(const void* from, unsigned bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; @p cp.async.bulk.prefetch.L2.global [%0], %1; }" ::"l"(from), "r"(bytes));
+#endif
+}
 
 INLINE unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 

@@ -21,6 +21,27 @@ extern "C" __global__ void copy_words(Offset count, const int* from, int* out) {
   if (i < count) out[i] = from[i];
 }
 
+// Does not signal: attention reads lengths before its wait, so nothing may start until this has ended.
+extern "C" __global__ void rebase(Offset count, const int* assumptions, int width, const int* sampled, int* tokens, int* positions,
+                                  int axis_stride, int* slots, int* lengths, int* cached, const int* tables, const int* page_table, int table_stride) {
+  wait_for_earlier_kernels();
+  const Offset i = (Offset)blockIdx.x * blockDim.x + threadIdx.x;
+  if (i >= count) return;
+  assumptions += i * width;
+  const int row = assumptions[0];
+  int kept = 0, lost = 0;
+  for (int at = 2; at < width && assumptions[at] >= 0; at++) {
+    if (!lost && sampled[assumptions[1] + kept] == assumptions[at]) kept++;
+    else lost++;
+  }
+  const int place = lengths[row] - 1 - lost;
+  slots[row] = page_table[(Offset)tables[row] * table_stride + place / PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE;
+  lengths[row] = place + 1, cached[row] -= lost;
+  for (int axis = 0; axis < 3; axis++) positions[axis * axis_stride + row] -= lost;
+  if (tokens[row] < 0) tokens[row] -= kept;
+  __threadfence();
+}
+
 extern "C" __global__ void embed(Offset count, const int* tokens, const int* sampled, const uint4* table, int octets, uint4* out) {
   const Offset i = begin_thread();
   if (i >= count) return;

@@ -9,18 +9,20 @@ constexpr int PARTNER = EPILOGUE == GATE ? N / 2 : EPILOGUE == ROTATE_AND_CACHE 
 
 INLINE unsigned feature_of_pair(unsigned pair) { return EPILOGUE == GATE ? pair : pair + pair / PARTNER * PARTNER; }
 
-// A feature and its partner in one row. What finishing them needs is loaded before the product, not after.
+// A feature and its partner in one row. What finishing them needs is loaded before the product, and
+// left as it is, so that nothing waits for it until after.
 struct Output {
   int row, feature;
   bool live, has_partner;
-  float2 scale = {1, 1}, addend = {0, 0}, turn = {1, 0};
+  float2 scale = {1, 1}, turn = {1, 0};
+  Element biases[2] = {}, residuals[2] = {};
   int slot = 0;
 
   INLINE void load(const float* row_scales, const Element* bias, const Element* residual, const float2* table, const int* slots) {
     const int partner = has_partner ? feature + PARTNER : feature;
     if (FORMAT == FP8) scale = {row_scales[feature], row_scales[partner]};
-    if (BIAS) addend = {to_float(bias[feature]), to_float(bias[partner])};
-    if (EPILOGUE == ADD) addend.x += to_float(residual[row * N + feature]), addend.y += to_float(residual[row * N + partner]);
+    if (BIAS) biases[0] = bias[feature], biases[1] = bias[partner];
+    if (EPILOGUE == ADD) residuals[0] = residual[row * N + feature], residuals[1] = residual[row * N + partner];
     if (EPILOGUE == ROTATE_AND_CACHE) {
       if (feature < (HEADS + KV_HEADS) * HEAD_DIM) turn = table[row * PARTNER + feature % HEAD_DIM];
       slot = slots[row];
@@ -28,7 +30,8 @@ struct Output {
   }
 
   INLINE void store(float2 sum, void* out, Element* cache) const {
-    const float a = sum.x * scale.x + addend.x, b = sum.y * scale.y + addend.y;
+    auto addend = [&](int i) { return (BIAS ? to_float(biases[i]) : -0.0f) + (EPILOGUE == ADD ? to_float(residuals[i]) : -0.0f); };
+    const float a = sum.x * scale.x + addend(0), b = sum.y * scale.y + addend(1);
     if (EPILOGUE == GATE) {
       ((Element*)out)[row * PARTNER + feature] = to_element(a * sigmoid(a) * b);
     } else if (EPILOGUE == LOGITS) {

@@ -1,6 +1,6 @@
 // Multiplies on the 16-bit tensor cores, 8 rows at a time. Serves every format and card.
 #pragma once
-#include <ring.cuh>
+#include <staging.cuh>
 
 constexpr int ROW_TILES = ceil_div(ROWS, 8);
 
@@ -102,7 +102,7 @@ struct alignas(16) Activations {
       if (HAS_ZEROS)
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          const float2 scale_zero = half_pair_to_floats(weights.scales[i / 2][group]);
+          const float2 scale_zero = half_pair_to_floats(weights.scales[i / 2].at[group]);
 #pragma unroll
           for (int tile = 0; tile < ROW_TILES; tile++)
             totals.sums[tile][i] += scale_zero.x * (dot[tile][i] - (scale_zero.y + CODE_OFFSET) * x_sum[tile][i]);

@@ -3,7 +3,7 @@
 // Turning codes into floats takes nearly as long as reading them, so here x becomes integers instead:
 // 16 bits against its group's largest value, which is finer than bf16, as a low and a high signed byte.
 #pragma once
-#include <ring.cuh>
+#include <staging.cuh>
 
 constexpr int ROW_TILES = ceil_div(ROWS, 4), GROUP_LANES = SPAN / 8;
 
@@ -41,7 +41,7 @@ struct Ahead {};  // x is always staged
 struct alignas(16) Activations {
   uint4 staged[ROWS][X_OCTETS + 4];  // rows are padded against bank conflicts
   float squares[ROWS][32];
-  float2 groups[STEPS * STEP_GROUPS][ROWS];  // the size of one unit, and the sum of the values
+  float2 groups[PART_STEPS * STEP_GROUPS][ROWS];  // the size of one unit, and the sum of the values
 
   INLINE void stage(const uint4* x, int rows, const uint4 (&norm)[THREAD_OCTETS], float) {
     copy_rows(staged, x, rows);
@@ -52,14 +52,17 @@ struct alignas(16) Activations {
       for (int i = 0; i < THREAD_OCTETS; i++) {
         const int octet = i * THREADS + threadIdx.x;
         const bool is_inside = X_OCTETS % THREADS == 0 || octet < X_OCTETS;
-        Eight values = Eight::of(is_inside ? staged[row][octet] : uint4{});
+        uint4& held = staged[row][is_inside ? octet : X_OCTETS];  // a branch here would keep rows from overlapping
+        const uint4 bits = held;
+        const unsigned mask = is_inside ? ~0u : 0;
+        Eight values = Eight::of({bits.x & mask, bits.y & mask, bits.z & mask, bits.w & mask});
         if (NORM) row_squares += values.sum_of_squares(), values = values.normalized(1, norm[i]);
         float largest = 1e-30f, sum = 0;
 #pragma unroll
         for (int j = 0; j < 8; j++) largest = fmaxf(largest, fabsf(values.at[j])), sum += values.at[j];
         largest = across_lanes<1, GROUP_LANES>(largest, Max()), sum = across_lanes<1, GROUP_LANES>(sum, Sum());
         const float unit = largest * (1.0f / (127 * 256));
-        if (is_inside) staged[row][octet] = split_into_bytes(values, __fdividef(1, unit));
+        held = split_into_bytes(values, __fdividef(1, unit));
         if (is_inside && octet % GROUP_LANES == 0) groups[octet / GROUP_LANES][row] = {unit, sum};
       }
       if (NORM) row_squares = across_lanes(row_squares, Sum());
@@ -74,25 +77,26 @@ struct alignas(16) Activations {
   INLINE float late_factor(int row, float eps) const { return NORM ? norm_factor(squares[row], eps) : 1; }
 
   INLINE void multiply(Totals& totals, const Fragment& weights, Ahead&, int step, const uint4*, int) const {
-    const int quad = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4;
+    const unsigned quad = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4;
+    // Pointers, so that the places below become constant offsets.
+    const uint2* own_bytes = (const uint2*)&staged[0][step * (STEP_COLUMNS / 8) + quad_lane] + quad % 2;
+    const auto* step_groups = groups + step * STEP_GROUPS;
 #pragma unroll
     for (int group = 0; group < STEP_GROUPS; group++) {
       int dot[ROW_TILES][4] = {};
 #pragma unroll
       for (int within = 0; within < SPAN / 32; within++) {
-        const int run = group * SPAN / 32 + within;
+        const int run = group * SPAN / 32 + within, octet = run % OCTETS;
         const auto& [near, far] = weights.bytes[run / OCTETS];
-        const int octet = run % OCTETS, x_octet = step * (STEP_COLUMNS / 8) + run * 4 + quad_lane;
         const uint4 a = {code_bytes(near, octet, 0), code_bytes(far, octet, 0), code_bytes(near, octet, 1), code_bytes(far, octet, 1)};
 #pragma unroll
-        for (int tile = 0; tile < ROW_TILES; tile++)
-          mma_bytes(dot[tile], a, ((const uint2*)&staged[(tile * 4 + quad / 2) % ROWS][x_octet])[quad % 2]);
+        for (int tile = 0; tile < ROW_TILES; tile++) mma_bytes(dot[tile], a, (own_bytes + (tile * 4 + quad / 2) % ROWS * 2 * (X_OCTETS + 4))[8 * run]);
       }
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; tile++) {
-        const float2 unit_sum = groups[step * STEP_GROUPS + group][(tile * 4 + quad_lane) % ROWS];
+        const float2 unit_sum = step_groups[group][(tile * 4 + quad_lane) % ROWS];
         auto scaled = [&](int half) {
-          const float2 scale_zero = half_pair_to_floats(weights.scales[half][group]);
+          const float2 scale_zero = half_pair_to_floats(weights.scales[half].at[group]);
           return scale_zero.x * ((dot[tile][2 * half] + 256 * dot[tile][2 * half + 1]) * unit_sum.x - scale_zero.y * unit_sum.y);
         };
         totals.sums[tile].x += scaled(0), totals.sums[tile].y += scaled(1);

@@ -9,7 +9,7 @@ constexpr int ROW_OCTETS = K / 8, THREAD_OCTETS = ceil_div(ROW_OCTETS, THREADS),
 
 extern "C" __global__ void __launch_bounds__(THREADS) matvec(
     const uint4* x, int rows, const uint4* weights, const unsigned* scales, const Element* bias, void* out,
-    const uint4* norm_weight, float eps, const float2* table, const int* slots, Element* cache) {
+    const uint4* norm_weight, float eps, float4*, const float2* table, const int* slots, Element* cache) {
   __shared__ float partial[WARPS][2 * PAIRS + 1];
   signal_next_kernel();
   auto octet_of = [](int i) { return i * THREADS + (int)threadIdx.x; };

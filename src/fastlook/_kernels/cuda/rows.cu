@@ -2,11 +2,11 @@
 // Constants: WIDTH (of the result), THREADS, SOURCE, TO_FP8.
 #include <common.cuh>
 
-enum { AS_IS, NORMALIZED, GATED };
+enum { AS_IS, NORMALIZED, GATED, STANDARDIZED };
 constexpr int OCTETS = WIDTH / 8, THREAD_OCTETS = ceil_div(OCTETS, THREADS);
 
 extern "C" __global__ void __launch_bounds__(THREADS) rows(
-    const uint4* x, int x_stride, const uint4* norm_weight, float eps, void* out, int out_stride, float* scales) {
+    const uint4* x, int x_stride, const uint4* norm_weight, float eps, void* out, int out_stride, float* scales, const uint4* bias) {
   signal_next_kernel();
   wait_for_earlier_kernels();
   const Offset first = (Offset)blockIdx.x * (out_stride / 8);
@@ -34,6 +34,26 @@ extern "C" __global__ void __launch_bounds__(THREADS) rows(
     for_each([&](int i, int) { squares += Eight::of(loaded[i]).sum_of_squares(); });
     const float factor = rsqrtf(across_block(squares, Sum(), 0.0f) / WIDTH + eps);
     for_each([&](int i, int) { loaded[i] = Eight::of(loaded[i]).normalized(factor, factors[i]).packed(); });
+  }
+  if (SOURCE == STANDARDIZED) {
+    auto mean_of = [&](auto term) {
+      float sum = 0;
+      for_each([&](int i, int) {
+        const Eight values = Eight::of(loaded[i]);
+#pragma unroll
+        for (int j = 0; j < 8; j++) sum += term(values.at[j]);
+      });
+      return across_block(sum, Sum(), 0.0f) / WIDTH;
+    };
+    const float mean = mean_of([](float value) { return value; });
+    const float factor = rsqrtf(mean_of([&](float value) { return (value - mean) * (value - mean); }) + eps);
+    for_each([&](int i, int octet) {
+      const Eight values = Eight::of(loaded[i]), weights = Eight::of(factors[i]);
+      Eight result = Eight::of(bias[octet]);
+#pragma unroll
+      for (int j = 0; j < 8; j++) result.at[j] += (values.at[j] - mean) * factor * weights.at[j];
+      loaded[i] = result.packed();
+    });
   }
 
 #if TO_FP8

@@ -31,14 +31,16 @@ INLINE Offset ranked(float score, int token) {
   return (Offset)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | ~(unsigned)token;
 }
 
-template <class Visit>
+INLINE float score_of(Offset rank) { return __uint_as_float(rank >> 63 ? rank >> 32 & 0x7fffffff : ~(unsigned)(rank >> 32)); }
+
+template <int BATCH = 16, class Visit>
 INLINE void for_each_logit(const float* logits, int vocab_size, Visit visit) {
-  for (int first = threadIdx.x; first < vocab_size; first += 16 * THREADS) {
-    float loaded[16];
+  for (int first = threadIdx.x; first < vocab_size; first += BATCH * THREADS) {
+    float loaded[BATCH];
 #pragma unroll
-    for (int i = 0; i < 16; i++) loaded[i] = logits[min(first + i * THREADS, vocab_size - 1)];
+    for (int i = 0; i < BATCH; i++) loaded[i] = logits[min(first + i * THREADS, vocab_size - 1)];
 #pragma unroll
-    for (int i = 0; i < 16; i++)
+    for (int i = 0; i < BATCH; i++)
       if (first + i * THREADS < vocab_size) visit(loaded[i], first + i * THREADS);
   }
 }
@@ -67,17 +69,29 @@ INLINE unsigned crossing_bin(const unsigned (&bins)[BINS], unsigned& goal) {
   return found[0];
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sample(const float* logits, int vocab_size, const Settings* all_settings, int* out) {
+// One block would take several trips to memory for a row, so first each of many finds its part's best.
+extern "C" __global__ void __launch_bounds__(THREADS) find_leaders(const float* logits, int vocab_size, int part_size, Offset* leaders) {
+  signal_next_kernel();
+  wait_for_earlier_kernels();
+  const int first = blockIdx.y * part_size;
+  Offset leader = 0;
+  for_each_logit<4>(logits + (Offset)blockIdx.x * vocab_size + first, min(part_size, vocab_size - first),
+                    [&](float logit, int token) { leader = Max()(leader, ranked(logit, first + token)); });
+  leader = across_block(leader, Max(), 0ull);
+  if (threadIdx.x == 0) leaders[blockIdx.x * gridDim.y + blockIdx.y] = leader;
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) sample(
+    const float* logits, int vocab_size, const Offset* leaders, int parts, const Settings* all_settings, int* out) {
   __shared__ unsigned bins[BINS];
   signal_next_kernel();
   wait_for_earlier_kernels();
   logits += (Offset)blockIdx.x * vocab_size;
   const Settings settings = all_settings[blockIdx.x];
 
-  Offset leader = 0;
-  for_each_logit(logits, vocab_size, [&](float logit, int token) { leader = Max()(leader, ranked(logit, token)); });
-  const int likeliest = ~(unsigned)across_block(leader, Max(), 0ull);
-  const float best = logits[likeliest];
+  Offset leader = across_lanes(leaders[blockIdx.x * parts + threadIdx.x % 32 % parts], Max());
+  const int likeliest = ~(unsigned)leader;
+  const float best = score_of(leader);
   const bool is_finite = fabsf(best) <= 3.4e38f;
   if (!is_finite || settings.temperature <= 0) {
     if (threadIdx.x == 0) out[blockIdx.x] = is_finite ? likeliest : -1;

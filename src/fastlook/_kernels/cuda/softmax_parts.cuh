@@ -48,7 +48,7 @@ struct Exchange {
       int tries = 0;
 #pragma unroll 1
       do {
-        if (++tries == 1 << 24) __trap();  // an error is better than a hang
+        if (++tries == MOST_POLLS) __trap();
         is_missing = false;
 #pragma unroll
         for (int i = 0; i < 4; i++) {

@@ -10,13 +10,25 @@ enum { DENSE, INT8, INT4, FP8 };
 constexpr bool HAS_ZEROS = FORMAT == INT8 || FORMAT == INT4;
 constexpr int OCTETS = FORMAT == DENSE ? 1 : FORMAT == INT4 ? 4 : 2;
 constexpr int SEGMENT_COLUMNS = 32 * OCTETS, STEP_COLUMNS = 2 * SEGMENT_COLUMNS;
-constexpr int ROW_BYTES = HAS_ZEROS ? ceil_div(K, SEGMENT_COLUMNS) * 64 : K * 2 / OCTETS;
-constexpr int STEPS = ceil_div(K, STEP_COLUMNS);
+constexpr int STEPS = ceil_div(K, STEP_COLUMNS), ROW_BYTES = HAS_ZEROS ? STEPS * 128 : K * 2 / OCTETS;
+constexpr int SPAN = GROUP ? GROUP : STEP_COLUMNS, STEP_GROUPS = STEP_COLUMNS / SPAN;
 
-// Scales and zeros are fp16 pairs, [rows / 8][GROUPS][8].
-constexpr int SPAN = GROUP ? GROUP : STEP_COLUMNS;
-constexpr int STEP_GROUPS = STEP_COLUMNS / SPAN;
-constexpr int GROUPS = GROUP ? STEPS * STEP_GROUPS : 1;
+// Odd rows have their segments swapped, against bank conflicts.
+INLINE unsigned swizzled(unsigned row, unsigned piece) { return piece ^ row % 2 * 4; }
+
+struct alignas(4 * (STEP_GROUPS < 4 ? STEP_GROUPS : 4)) RowScales {
+  unsigned at[STEP_GROUPS];  // a scale and a zero, in fp16
+};
+
+// One step of eight rows. Integer matrices are stored as [rows / 8][STEPS] of these, and the others row after
+// row. Scales that serve a whole row are stored apart.
+struct Slab {
+  uint4 pieces[8][8];
+#if FORMAT == 1 || FORMAT == 2
+  RowScales scales[8];
+#endif
+};
+constexpr int SLAB_BYTES = GROUP ? sizeof(Slab) : 1024;
 
 // What `decode` adds to an integer code. Products take it out again together with the zero point.
 constexpr float CODE_OFFSET = !BF16 ? 1024 : FORMAT == INT4 ? 128 : -128;

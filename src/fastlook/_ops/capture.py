@@ -1,5 +1,6 @@
 """A bounded set of CUDA graphs in one memory pool. The engine and `GraphRunner` both rest on it."""
 
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -7,6 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from fastlook._errors import FastlookWarning
 
 R = TypeVar("R")
 
@@ -62,6 +65,20 @@ class GraphPool(Generic[R]):
         self._captured[key] = Captured(graph, inputs, output)
         if len(self._captured) > self._capacity:
             self._captured.popitem(last=False)
+
+    def run_and_capture(self, key: Hashable, function: Callable[..., R], inputs: Sequence[Tensor]) -> R:
+        """A capture that fails is only warned of, and is tried again with the next call."""
+        result = function(*inputs)
+        try:
+            self.capture(key, function, inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # as when another thread synchronizes the whole device
+            cause = str(error).splitlines()[0]
+            message = f"A CUDA graph could not be captured ({cause}). It will be tried again."
+            warnings.warn(message, FastlookWarning, stacklevel=1)
+            self.clear()  # their pool may be left half-open
+        return result
 
     def clear(self) -> None:
         """Call when a tensor that the graphs use in place is about to move."""
