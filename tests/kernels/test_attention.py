@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from fastlook._kernels.launcher import Card
+from fastlook._kernels.attention import PagedAttention
+from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._ops.types import PAGE_SIZE, Attention, Linear
 from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, attention_kernels, make_step, moved
@@ -118,3 +119,14 @@ def test_blocks_merge_their_parts_and_leave_the_mailboxes_empty(fast_ops, multip
     actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, step)))
     assert_rounds_to(actual, by_definition(queries, cache, step, None), BF16)
     assert not any(paged._mailboxes.any() for paged in ops._paged.values())
+
+
+def test_no_more_blocks_wait_for_one_another_than_a_small_card_can_hold():
+    class Recorder(Launcher):
+        def __call__(self, kernel, grid, queries, stride, rows, row_step, splits, *rest):
+            self.splits = splits
+
+    launcher = Recorder(Card(86, 10, 100 * 1024), torch.device("cpu"), FP16, pdl=False)
+    queries, (step, _) = torch.empty(2, 12, 128), make_step([(2000, 1), (2000, 1)])
+    PagedAttention(launcher, 12, 2, 128)(queries, None, *step[2:6], None, False, queries)
+    assert launcher.splits == 10

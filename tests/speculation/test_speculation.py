@@ -11,6 +11,7 @@ import torch
 import fastlook
 from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._engine.tracing import trace_logits
+from fastlook._ops.reference import Ops
 from fastlook._scheduling.scheduler import Scheduler
 from fastlook._speculation import loading, model_drafter
 from fastlook._speculation.drafter import Drafter
@@ -145,6 +146,12 @@ def test_a_draft_model_that_is_out_of_context_is_left_alone(monkeypatch):
         answer = model.generate("Go on", max_tokens=100, ignore_eos=True)
     assert answer.acceptance_rate is None
     assert 0 < len(calls) <= 8
+
+
+def test_a_draft_takes_no_room_for_graphs_of_its_tower(monkeypatch):
+    monkeypatch.setattr(Ops, "replays", True)
+    with drafted("llava_next", "int4", max_memory="400MiB") as model:
+        assert not model._worker.loop._drafter._runner.plan.graphs_tower
 
 
 def test_the_draft_shares_max_memory():

@@ -33,7 +33,7 @@ def open_as_load_does(location: str | Path, settings: Settings) -> Checkpoint:
 def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwatch) -> Model:
     """`weights_time` runs while weights are made, read or quantized, and at no other time."""
     options = {name: value for name, value in settings.loading.items() if name != "model"}
-    take_parts(options)
+    take_parts(options)  # they are in the checkpoint by now
     if not hasattr(checkpoint.config, "vision_config"):
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"

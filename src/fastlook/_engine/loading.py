@@ -74,6 +74,7 @@ def plan_loading(
     ops: Callable[[torch.device, torch.dtype], Ops] | None = None,
     chunk_rows: int | None = None,
     in_place: bool = False,
+    graphs_tower: bool = True,
     measure: Callable[[torch.device, int | None, int], tuple[int, int]] | None = None,
 ) -> Setup:
     """`in_place` is for weights that are already on the device, and must be used where they lie.
@@ -100,7 +101,7 @@ def plan_loading(
         chunk_sizes=(chunk_rows,) if chunk_rows else _CHUNK_SIZES.get(device.type, _CHUNK_SIZES["cpu"]),
         fill=cap is not None,
         reads_host_memory=operations.reads_host_memory and not in_place,
-        replays=operations.replays,
+        replays=operations.replays and graphs_tower,
     )
     return Setup(family, operations, scheme, plan, in_place)
 

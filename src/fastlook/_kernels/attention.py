@@ -60,7 +60,7 @@ class PagedAttention:
         tasks = -(-rows // row_step) * variant.head_blocks
         # One run's blocks must all be resident at once, or the next kernel cannot start loading.
         blocks = multiprocessors if one_run or rows == 1 else self._most_blocks
-        splits = min(max(blocks // tasks, 1), _MAX_SPLITS)
+        splits = min(max(blocks // tasks, 1), _MAX_SPLITS, multiprocessors)  # they wait for one another
         self._launcher(
             variant.kernel,
             (max(splits * tasks, multiprocessors),),

@@ -96,7 +96,10 @@ def packed_bytes(config: DecoderConfig, itemsize: int, scheme: Scheme | None) ->
     hidden, inner, q_width = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
     qkv_width = q_width + 2 * config.kv_heads * config.head_dim
     shapes = ((qkv_width, hidden), (hidden, q_width), (2 * inner, hidden), (hidden, inner))
-    return config.layers * sum(scheme.matrix_bytes(n, k) if scheme else n * k * itemsize for n, k in shapes)
+    if scheme is None:
+        return config.layers * sum(n * k * itemsize for n, k in shapes)
+    step = 128 * 8 // scheme.bits  # a GPU's kernels pad each row to a multiple of 128 bytes
+    return config.layers * sum(scheme.matrix_bytes(n, -(-k // step) * step) for n, k in shapes)
 
 
 def load_product(

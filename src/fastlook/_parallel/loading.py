@@ -145,7 +145,7 @@ def _plan(group: Group, checkpoint: Checkpoint, options: dict[str, Any]) -> tupl
     scheme = scheme_to_apply(checkpoint, options.pop("quantize"), options.pop("group_size"))
     shard = shard_checkpoint(checkpoint, family, scheme, group.rank, group.size)
     narrow = narrow_family(family, group.size)
-    setup = plan_loading(shard, narrow, device=group.device, measure=measure, **options)
+    setup = plan_loading(shard, narrow, device=group.device, measure=measure, graphs_tower=False, **options)
     choices = group.gather("choices", f"{setup.ops.dtype} on {type(setup.ops).__name__}")
     if len(set(choices)) > 1:
         raise LoadError(

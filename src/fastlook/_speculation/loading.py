@@ -75,6 +75,7 @@ def _plan_draft(
         "quantize": "int4" if draft == "int4" else None,
         "group_size": None,
         "max_memory": None,
+        "graphs_tower": False,  # their room would come out of the model's
     }
     setup = plan_loading(checkpoint, family, **options | own)
     if options.get("max_memory") is not None:  # the model's cache takes all the rest
