@@ -81,6 +81,7 @@ class _Run:
         with memory.sampling():
             with self._startup.running():
                 model = load_timed(checkpoint, settings, weights_time)
+            del checkpoint  # as `load` does: its mapped files would count as memory
             first = timed_answer(model, QUESTION, photo, settings.max_tokens, GREEDY)
         self._report.record_model(model.name, model.device, model.dtype, model.context)
         self._report.record(

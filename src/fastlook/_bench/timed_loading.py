@@ -19,10 +19,12 @@ from fastlook._checkpoint.weights import WeightSource
 from fastlook._engine import loading
 from fastlook._engine.devices import starting_meanwhile
 from fastlook._engine.model import Model
-from fastlook._engine.options import take_parts
+from fastlook._engine.options import CHECKPOINT_PARTS, take_parts
 from fastlook._errors import InputError
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.weight import Quantizer, Weight
+
+_OPENED_WITH = ("model", *CHECKPOINT_PARTS)
 
 
 def open_as_load_does(location: str | Path, settings: Settings) -> Checkpoint:
@@ -32,8 +34,7 @@ def open_as_load_does(location: str | Path, settings: Settings) -> Checkpoint:
 
 def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwatch) -> Model:
     """`weights_time` runs while weights are made, read or quantized, and at no other time."""
-    options = {name: value for name, value in settings.loading.items() if name != "model"}
-    take_parts(options)  # they are in the checkpoint by now
+    options = {name: value for name, value in settings.loading.items() if name not in _OPENED_WITH}
     if not hasattr(checkpoint.config, "vision_config"):
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastlook._errors import LoadError
+from fastlook._ops import reference_attention
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Attention, Step
 
@@ -46,7 +47,7 @@ class CompiledOps(Ops):
         """A step is short rows only, or else one long run whose pages are the whole page table."""
         queries = qkv[:, : attention.heads]
         if not step.long_runs:
-            return self.attend_paged(queries, attention, cache, step).flatten(1)
+            return reference_attention.paged(queries, cache, step, attention.window).flatten(1)
         held = cache[step.page_table[0]].permute(1, 2, 0, 3, 4).flatten(2, 3)  # [2, kv_heads, keys, head_dim]
         distance = step.lengths[:, None] - torch.arange(held.shape[2], device=qkv.device)
         seen = distance > 0

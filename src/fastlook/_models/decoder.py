@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.weights import Weights
+from fastlook._kernels.packing import Format
 from fastlook._models.decoder_config import DecoderConfig
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Attention, Linear, Norm, Step
@@ -98,7 +99,7 @@ def packed_bytes(config: DecoderConfig, itemsize: int, scheme: Scheme | None) ->
     shapes = ((qkv_width, hidden), (hidden, q_width), (2 * inner, hidden), (hidden, inner))
     if scheme is None:
         return config.layers * sum(n * k * itemsize for n, k in shapes)
-    step = 128 * 8 // scheme.bits  # a GPU's kernels pad each row to a multiple of 128 bytes
+    step = Format[scheme.kind.upper()].step_columns  # a GPU's kernels pad each row to whole steps
     return config.layers * sum(scheme.matrix_bytes(n, -(-k // step) * step) for n, k in shapes)
 
 

@@ -95,17 +95,16 @@ class CpuOps(Ops):
         return qkv
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+        """Spares decoding the cost of making views."""
         if step.long_runs:
             return super().attend(qkv, attention, cache, step)
         out = qkv.new_empty(qkv.shape[0], attention.heads * attention.head_dim)
-        return self._attend_paged(qkv, attention, cache, step, out)
+        self.attend_paged(qkv, attention, cache, step, out)
+        return out
 
-    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
-        return self._attend_paged(queries, attention, cache, step, queries.new_empty(queries.shape))
-
-    def _attend_paged(
+    def attend_paged(
         self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
-    ) -> Tensor:
+    ) -> None:
         _, function, floats = self._kernels_of(attention)
         rows, pages = queries.shape[0], step.page_table
         splits = -(-pages.shape[1] * PAGE_SIZE // SPLIT)
@@ -123,7 +122,6 @@ class CpuOps(Ops):
             queries.stride(0),
             pages.stride(0),
         )
-        return out
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
         if self._pytorch_attends_faster:

@@ -12,7 +12,7 @@ from fastlook._kernels.launcher import Launcher
 from fastlook._kernels.linear import Heads
 from fastlook._kernels.packing import Format
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Attention, Step
+from fastlook._ops.types import Attention, Run, Step
 
 
 class CudaAttention(Ops):
@@ -28,25 +28,20 @@ class CudaAttention(Ops):
         self._has_torch_flash = device.type == "cuda" and launcher.card.architecture >= 80
         self._window_starts: tuple[list[int], Tensor] | None = None
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
-        queries, short = qkv[:, : attention.heads], step.short_rows
-        out = qkv.new_empty(queries.shape)
-        if short:
-            places = step.lengths, step.cached, step.tables, step.page_table
-            paged = self._paged_for(attention)
-            paged(queries[:short], cache, *places, attention.window, step.one_run, out)
-        for run in step.long_runs:
-            rows, pages = slice(run.first_row, run.first_row + run.rows), step.page_table[run.table]
-            if flash.serves(self.launcher.card, attention.head_dim):
-                length = run.cached + run.rows
-                flash.over_pages(
-                    self.launcher, queries[rows], cache, pages, length, attention.window, out[rows]
-                )
-            elif run.rows == len(out):
-                out = self.attend_run(qkv, attention, cache, pages, run)
-            else:
-                out[rows] = self.attend_run(qkv[rows], attention, cache, pages, run)
-        return out.flatten(1)
+    def attend_paged(
+        self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
+    ) -> None:
+        places = step.lengths, step.cached, step.tables, step.page_table
+        self._paged_for(attention)(queries, cache, *places, attention.window, step.one_run, out)
+
+    def attend_run(
+        self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
+    ) -> Tensor:
+        if not flash.serves(self.launcher.card, attention.head_dim):
+            return super().attend_run(qkv, attention, cache, pages, run, out)
+        queries, length = qkv[:, : attention.heads], run.cached + run.rows
+        flash.over_pages(self.launcher, queries, cache, pages, length, attention.window, out)
+        return out
 
     def _paged_for(self, attention: Attention) -> PagedAttention:
         heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)

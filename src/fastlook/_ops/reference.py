@@ -147,18 +147,27 @@ class Ops:
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
         """Causal attention over the cache, [rows, heads * head_dim]."""
-        parts = []
-        if step.short_rows:
-            parts.append(self.attend_paged(qkv[: step.short_rows, : attention.heads], attention, cache, step))
+        out = qkv.new_empty(len(qkv), attention.heads, attention.head_dim)
+        if short := step.short_rows:
+            self.attend_paged(qkv[:short, : attention.heads], attention, cache, step, out)
         for run in step.long_runs:
-            rows = qkv[run.first_row : run.first_row + run.rows]
-            parts.append(self.attend_run(rows, attention, cache, step.page_table[run.table], run))
-        return (parts[0] if len(parts) == 1 else torch.cat(parts)).flatten(1)
+            rows = slice(run.first_row, run.first_row + run.rows)
+            result = self.attend_run(qkv[rows], attention, cache, step.page_table[run.table], run, out[rows])
+            if run.rows == len(out):
+                return result.flatten(1)
+            out[rows] = result  # free if it is there already
+        return out.flatten(1)
 
-    def attend_paged(self, queries: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
-        return reference_attention.paged(queries, cache, step, attention.window)
+    def attend_paged(
+        self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
+    ) -> None:
+        """Fills the first rows of `out`."""
+        out[: len(queries)] = reference_attention.paged(queries, cache, step, attention.window)
 
-    def attend_run(self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run) -> Tensor:
+    def attend_run(
+        self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
+    ) -> Tensor:
+        """The result may be written in `out`."""
         if run.cached:
             keys, values = reference_attention.gather(cache, pages, run.cached + run.rows)
         else:

@@ -10,7 +10,7 @@ from torch import Tensor
 from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.family import ImageEncoder, Vision
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Linear, Norm, Run, Step
+from fastlook._ops.types import Linear, Run, Step
 from fastlook._parallel.group import Group, RankFailure
 from fastlook._runtime.memory import MemoryPlan
 from fastlook._runtime.runner import Runner
@@ -42,8 +42,7 @@ class _SummingOps:
         self._group.add_up(part)
         return part
 
-    def feed_forward(self, hidden: Tensor, norm: Norm, gate_up: Linear, down: Linear) -> Tensor:
-        return self.project_add(self._ops.project_gated(hidden, norm, gate_up), down, hidden)
+    feed_forward = Ops.feed_forward  # a fused one would go round `project_add`
 
 
 def _summing(shard: Decoder, group: Group) -> Decoder:
