@@ -33,8 +33,6 @@ from fastlook._runtime.runner import Runner
 
 PromptInput = str | Sequence[Mapping[str, Any]]
 Images = ImageSource | Sequence[ImageSource] | None
-# Threads that read images keep the interpreter from the engine, so they ease off once it has plenty to do.
-_AMPLE_QUEUE, _PAUSE_S = 8, 0.05
 
 
 class Model:
@@ -158,8 +156,6 @@ class Model:
         if not isinstance(request, Mapping) or "prompt" not in request:
             raise InputError('Each request is a dict of generate\'s arguments, with a "prompt".', "prompt")
         options = dict(request)
-        if options.get("images") is not None and self._worker.stats().waiting >= _AMPLE_QUEUE:
-            time.sleep(_PAUSE_S)
         return Stream(self._starter(options.pop("prompt"), options.pop("images", None), options))
 
     def _starter(
