@@ -43,6 +43,10 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
         (BF16, 4, 1, 128, None, [(300, 19)]),
         (FP16, 7, 1, 80, 100, [(140, 9)]),
         (FP16, 2, 2, 64, None, [(0, 37)]),
+        (BF16, 8, 2, 128, None, [(1100, 33)]),
+        (BF16, 6, 1, 64, 150, [(500, 62)]),
+        (BF16, 4, 1, 32, None, [(300, 19)]),
+        (FP16, 7, 1, 32, 100, [(140, 9)]),
         (BF16, 8, 2, 128, 50, [(398, 5), (20, 1)]),
         (FP16, 2, 2, 64, 220, [(300, 11), (7, 2)]),
         (FP16, 7, 1, 80, None, [(230, 2)]),
@@ -82,6 +86,15 @@ def test_attention_over_pages(fast_ops, dtype, heads, kv_heads, head_dim, window
     inputs = [moved(value, ops.device, dtype) for value in (qkv, attention, cache, step)]
     for _ in range(2):  # the second call finds the first one's scratch memory
         assert_rounds_to(ops.attend(*inputs)[:rows], expected, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(32, 8, 128), (28, 4, 128), (32, 32, 128), (16, 8, 128), (9, 3, 64)])
+@pytest.mark.parametrize(("dtype", "window"), [(BF16, None), (FP16, None), (BF16, 1200), (FP16, 1200)])
+def test_turns_and_prompts_at_the_shapes_of_real_models(fast_ops, dtype, shape, window):
+    """Each shape is compiled anew, and the emulator cannot show a fault of the compiler."""
+    for run in (1300, 9), (1150, 70):
+        test_attention_over_pages(fast_ops, dtype, *shape, window, [run])
 
 
 def test_a_t4_gets_a_block_that_fits_its_shared_memory(fast_ops):

@@ -46,6 +46,7 @@ def test_every_source_compiles(card):
     programs += [Program.of("unpack.cu", FORMAT=Format.INT4, K=4096, GROUP=128)]
     if flash.serves(card, 128):
         programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
+        programs += [flash._split_kernels(32, 8, 128, 4096)[0].program]
         assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
     with ThreadPoolExecutor(2) as pool:
         binaries = pool.map(lambda p: compile_program(launcher.complete(p), card.architecture), programs)

@@ -11,7 +11,7 @@ from fastlook._kernels.launcher import Kernel, Launcher
 
 _NO_WINDOW = 2**30
 _MAX_SPLITS = 16
-_MOST_SHORT_ROWS = 5
+MOST_SHORT_ROWS = 5
 
 
 class _Variant(NamedTuple):
@@ -55,7 +55,7 @@ class PagedAttention:
         rows, multiprocessors = len(queries), self._launcher.card.multiprocessors
         variant, row_step = (self._one_row if rows == 1 else self._any_rows), 1
         if one_run and rows > 1:
-            variant = self._short_run if rows <= _MOST_SHORT_ROWS else self._long_run
+            variant = self._short_run if rows <= MOST_SHORT_ROWS else self._long_run
             row_step = variant.block_rows
         tasks = -(-rows // row_step) * variant.head_blocks
         # One run's blocks must all be resident at once, or the next kernel cannot start loading.

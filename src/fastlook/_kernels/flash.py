@@ -1,24 +1,47 @@
-"""Launches flash.cu."""
+"""Launches flash.cu and flash_split.cu."""
 
 import math
 from functools import cache
 
+import torch
 from torch import Tensor
 
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Card, Kernel, Launcher
+
+_THREADS, _QUERIES = 256, 128  # of a block
+_MOST_SPLITS = 16
 
 
 def serves(card: Card, head_dim: int) -> bool:
     return card.architecture == 90 and head_dim in (16, 64, 72, 80, 128)
 
 
+def _shared_bytes(head_dim: int) -> int:
+    return 6 * -(-head_dim // 64) * 8192 + 1024
+
+
+def _partial_bytes(head_dim: int) -> int:
+    return 4 * head_dim + 32
+
+
+def _program(file: str, heads: int, kv_heads: int, head_dim: int, window: int | None) -> Program:
+    shape = Program.of(file, HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim)
+    return shape.extended(WINDOW=window or 0, SHARED_BYTES=_shared_bytes(head_dim))
+
+
 @cache
 def _kernel(heads: int, kv_heads: int, head_dim: int, paged: bool, window: int | None = None) -> Kernel:
-    shared_bytes = 6 * -(-head_dim // 64) * 8192 + 1024
-    shape = Program.of("flash.cu", HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim)
-    program = shape.extended(PAGED=paged, WINDOW=window or 0, SHARED_BYTES=shared_bytes)
-    return Kernel(program, "flash", 256, shared_bytes)
+    program = _program("flash.cu", heads, kv_heads, head_dim, window).extended(PAGED=paged)
+    return Kernel(program, "flash", _THREADS, _shared_bytes(head_dim))
+
+
+@cache
+def _split_kernels(heads: int, kv_heads: int, head_dim: int, window: int | None) -> tuple[Kernel, Kernel]:
+    program = _program("flash_split.cu", heads, kv_heads, head_dim, window)
+    program = program.extended(MOST_SPLITS=_MOST_SPLITS, PARTIAL_BYTES=_partial_bytes(head_dim))
+    attend = Kernel(program, "attend_splits", _THREADS, _shared_bytes(head_dim))
+    return attend, Kernel(program, "merge_splits", _THREADS)
 
 
 def _scale(head_dim: int) -> float:
@@ -38,9 +61,34 @@ def over_pages(
     rows, heads, head_dim = queries.shape
     launcher(
         _kernel(heads, cache.shape[2], head_dim, True, window),
-        (heads, -(-rows // 128)),
+        (heads, -(-rows // _QUERIES)),
         *(queries, cache, None, queries.stride(0), pages, rows, length, _scale(head_dim), out),
     )
+
+
+def over_split_pages(
+    launcher: Launcher,
+    queries: Tensor,
+    cache: Tensor,
+    lengths: Tensor,
+    tables: Tensor,
+    page_table: Tensor,
+    window: int | None,
+    out: Tensor,
+) -> None:
+    """`over_pages` for one short run and its padding, whose rows of `out` are left unwritten."""
+    (rows, heads, head_dim), kv_heads = queries.shape, cache.shape[2]
+    attend, merge = _split_kernels(heads, kv_heads, head_dim, window)
+    query_blocks = -(-rows * heads // (kv_heads * _QUERIES))
+    splits = min(max(launcher.card.multiprocessors // (kv_heads * query_blocks), 1), _MOST_SPLITS)
+    parts = queries.new_empty(splits, rows, heads, _partial_bytes(head_dim), dtype=torch.uint8)
+    launcher(
+        attend,
+        (kv_heads, splits, query_blocks),
+        *(queries, queries.stride(0), rows, cache, lengths, tables, page_table, page_table.stride(0)),
+        *(_scale(head_dim), parts),
+    )
+    launcher(merge, (-(-rows * heads * head_dim // (2 * _THREADS)),), parts, splits, rows, lengths, out)
 
 
 def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -49,7 +97,7 @@ def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tens
     out = queries.new_empty(queries.shape)
     launcher(
         _kernel(heads, heads, head_dim, False),
-        (heads, -(-rows // 128), tiles),
+        (heads, -(-rows // _QUERIES), tiles),
         *(queries, keys, values, queries.stride(1), None, rows, rows, _scale(head_dim), out),
     )
     return out

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastlook._kernels import flash
-from fastlook._kernels.attention import PagedAttention
+from fastlook._kernels.attention import MOST_SHORT_ROWS, PagedAttention
 from fastlook._kernels.launcher import Launcher
 from fastlook._kernels.linear import Heads
 from fastlook._kernels.packing import Format
@@ -31,8 +31,13 @@ class CudaAttention(Ops):
     def attend_paged(
         self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
     ) -> None:
-        places = step.lengths, step.cached, step.tables, step.page_table
-        self._paged_for(attention)(queries, cache, *places, attention.window, step.one_run, out)
+        is_turn = step.one_run and len(queries) > MOST_SHORT_ROWS
+        if is_turn and flash.serves(self.launcher.card, attention.head_dim):
+            places = step.lengths, step.tables, step.page_table
+            flash.over_split_pages(self.launcher, queries, cache, *places, attention.window, out)
+        else:
+            fields = step.lengths, step.cached, step.tables, step.page_table
+            self._paged_for(attention)(queries, cache, *fields, attention.window, step.one_run, out)
 
     def attend_run(
         self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor

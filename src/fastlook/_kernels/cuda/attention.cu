@@ -161,8 +161,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
   __syncthreads();
 
   auto finish = [&](unsigned item, Part whole) {
-    const float inverse = __fdividef(1, whole.weight);
-    ((unsigned*)(out + column_offset(item / PAIRS, HEADS * HEAD_DIM)))[item % PAIRS] = make_pair(whole.values.x * inverse, whole.values.y * inverse);
+    ((unsigned*)(out + column_offset(item / PAIRS, HEADS * HEAD_DIM)))[item % PAIRS] = whole.average();
   };
   const Exchange<COLUMNS * PAIRS> exchange = {mailboxes + (blockIdx.x - split) * COLUMNS * PAIRS, (unsigned)split, (unsigned)splits};
 #pragma unroll 1

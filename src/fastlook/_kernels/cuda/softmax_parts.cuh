@@ -6,6 +6,11 @@
 struct alignas(16) Part {
   float2 values;
   float top, weight;
+
+  INLINE unsigned average() const {
+    const float inverse = __fdividef(1, weight);
+    return make_pair(values.x * inverse, values.y * inverse);
+  }
 };
 
 template <int COUNT>
