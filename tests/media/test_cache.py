@@ -38,6 +38,15 @@ def test_a_file_is_remembered_by_content_not_by_name(tmp_path):
     assert distance(reader.read(path).pixels, noise(8, 8, seed=1)) == 0
 
 
+def test_files_that_differ_in_one_byte_are_told_apart_however_long_ago_they_were_read():
+    reader, file = PictureReader(Limits()), encode(noise(8, 8), "BMP")
+    files = [file[:100] + bytes([value]) + file[101:] for value in range(20)]
+    pictures = [reader.read(each) for each in files]
+    assert len({picture.digest for picture in pictures}) == 20
+    for each, picture in zip(files[::-1], pictures[::-1], strict=True):
+        assert reader.read(bytearray(each)) is picture
+
+
 def test_the_digest_of_pixels_covers_size_and_every_value():
     reader, pixels = PictureReader(Limits()), noise(8, 6)
     first = reader.read(pixels)
@@ -49,7 +58,7 @@ def test_the_digest_of_pixels_covers_size_and_every_value():
 
 
 def test_the_least_recent_file_goes_first():
-    reader = PictureReader(Limits(), capacity_bytes=70_000)
+    reader = PictureReader(Limits(), capacity_bytes=130_000)
     a, b, c = (encode(noise(100, 100, seed), "BMP") for seed in range(3))
     kept, dropped = reader.read(a), reader.read(b)
     for source in (a, c, encode(noise(200, 200), "BMP")):  # the last is too large to keep

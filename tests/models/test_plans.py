@@ -95,7 +95,8 @@ def test_smolvlm_plans_match_transformers(width, height):
     text = get_image_prompt_string(
         plan.rows, plan.columns, 64, "<fake_token_around_image>", IMAGE, "<global-img>"
     )
-    assert vision.expand(plan) == full_size("smolvlm").tokenizer.encode(text, add_special_tokens=False)
+    ids = [token for token, repeats in vision.expand(plan) for _ in range(repeats)]
+    assert ids == full_size("smolvlm").tokenizer.encode(text, add_special_tokens=False)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +125,7 @@ def test_plans_keep_within_max_tokens(family, width, height, cap):
     native, capped, smallest = (vision.plan(width, height, limit, 1) for limit in (None, cap, 1))
     assert 0 < smallest.tokens <= capped.tokens <= max(cap, smallest.tokens)
     assert capped == native or native.tokens > cap
-    assert vision.expand(capped).count(vision.image_token_id) == capped.tokens
+    assert sum(n for token, n in vision.expand(capped) if token == vision.image_token_id) == capped.tokens
     assert hash(capped) == hash(vision.plan(width, height, cap, 1))
 
 

@@ -186,7 +186,7 @@ class Model:
                 raise out_of_memory("cpu") from None
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
             job = Job(built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace)
-            self._check_known(max(job.tokens))
+            self._check_known(max(built.text_ids(), default=0))
             request = Request(job, settings, self._vocabulary, self._end_tokens, started, send, streams)
             self._worker.submit(request)
             return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives

@@ -3,6 +3,8 @@
 import hashlib
 import threading
 from collections import OrderedDict
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,17 @@ from fastlook._media.reading import ImageSource, decode, gather, warn_of_other_p
 
 _ENTRY_BYTES = 1024  # bookkeeping, which bounds the number of tiny images
 _STRIP_PIXELS = 2**15
+_MOST_COMPARED = 8  # comparing a file with the latest is far quicker than hashing it
+
+
+class _Entry(NamedTuple):
+    picture: Picture
+    file: bytes
+    pages: int
+
+    @property
+    def cost(self) -> int:
+        return self.picture.pixels.nbytes + len(self.file) + _ENTRY_BYTES
 
 
 class PictureReader:
@@ -25,7 +38,7 @@ class PictureReader:
         self._limits = limits
         self._capacity = capacity_bytes
         self._lock = threading.Lock()
-        self._recent: OrderedDict[bytes, tuple[Picture, int]] = OrderedDict()  # with the file's page count
+        self._recent: OrderedDict[bytes, _Entry] = OrderedDict()
         self._bytes = 0
 
     def read(self, source: ImageSource) -> Picture:
@@ -43,7 +56,7 @@ class PictureReader:
             self._bytes = 0
 
     def _read_encoded(self, encoded: Encoded) -> Picture:
-        digest = _digest(b"file ", encoded.data)
+        digest = self._digest_of(encoded.data)
         with self._lock:
             entry = self._recent.get(digest)
             if entry is not None:
@@ -53,19 +66,26 @@ class PictureReader:
             if pixels is None:
                 decoded = decode(encoded, None, self._limits)
                 pixels, pages = _pixels(decoded.image), decoded.pages
-            entry = Picture(pixels, digest), pages
-            self._remember(*entry)
-        warn_of_other_pages(encoded.label, entry[1])
-        return entry[0]
+            entry = _Entry(Picture(pixels, digest), encoded.data, pages)
+            self._remember(entry)
+        warn_of_other_pages(encoded.label, entry.pages)
+        return entry.picture
 
-    def _remember(self, picture: Picture, pages: int) -> None:
+    def _digest_of(self, file: bytes) -> bytes:
         with self._lock:
-            if picture.digest in self._recent or _cost(picture) > self._capacity:
+            latest = list(islice(reversed(self._recent.values()), _MOST_COMPARED))
+        return next((entry.picture.digest for entry in latest if entry.file == file), None) or _digest(
+            b"file ", file
+        )
+
+    def _remember(self, entry: _Entry) -> None:
+        with self._lock:
+            if entry.picture.digest in self._recent or entry.cost > self._capacity:
                 return
-            self._recent[picture.digest] = picture, pages
-            self._bytes += _cost(picture)
+            self._recent[entry.picture.digest] = entry
+            self._bytes += entry.cost
             while self._bytes > self._capacity:
-                self._bytes -= _cost(self._recent.popitem(last=False)[1][0])
+                self._bytes -= self._recent.popitem(last=False)[1].cost
 
 
 def _pixels(image: Image.Image) -> NDArray[np.uint8]:
@@ -77,10 +97,6 @@ def _pixels(image: Image.Image) -> NDArray[np.uint8]:
         strip = pixels[top : top + step]
         strip.data.cast("B")[:] = image.crop((0, top, width, top + len(strip))).tobytes()
     return pixels
-
-
-def _cost(picture: Picture) -> int:
-    return picture.pixels.nbytes + _ENTRY_BYTES
 
 
 def _digest(kind: bytes, content: bytes | memoryview) -> bytes:

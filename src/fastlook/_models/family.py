@@ -24,6 +24,10 @@ class ImageEncoder(Protocol):
         """
 
 
+def plain_positions(length: int) -> NDArray[np.int32]:
+    return np.arange(length, dtype=np.int32)[None].repeat(3, 0)
+
+
 class Vision(ABC):
     """How a family sees. Everything but `load` is host arithmetic that needs no weights."""
 
@@ -35,16 +39,16 @@ class Vision(ABC):
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:
         """The most detailed plan within `max_tokens`, or else the smallest. `images` counts the prompt's."""
 
-    def expand(self, plan: ImagePlan) -> list[int]:
-        """The ids that replace one image token of a prompt. `plan.tokens` of them are `image_token_id`."""
-        return [self.image_token_id] * plan.tokens
+    def expand(self, plan: ImagePlan) -> Sequence[tuple[int, int]]:
+        """What replaces one image token, as ids and their repeats. `plan.tokens` are `image_token_id`."""
+        return [(self.image_token_id, plan.tokens)]
 
     def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int32]:
         """Rotary positions [3, length], given each image's first feature row and plan.
 
         Generated tokens count on from the largest position here.
         """
-        return np.broadcast_to(np.arange(length, dtype=np.int32), (3, length))
+        return plain_positions(length)
 
     @abstractmethod
     def load(self, weights: Weights, ops: Ops) -> ImageEncoder:

@@ -23,7 +23,7 @@ def fit_images(
         ]
 
     def length(plans: list[ImagePlan]) -> int:
-        return text + sum(len(vision.expand(plan)) for plan in plans)
+        return text + sum(repeats for plan in plans for _, repeats in vision.expand(plan))
 
     wanted = plans_within(None)
     if length(wanted) <= context:

@@ -49,7 +49,7 @@ class Job(Sequence):
         self.trace = trace
         self.prompt_length = len(prompt.token_ids)
         self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length  # for generated tokens
-        self.penalties = Penalties.of(sampling, (token for token in self.tokens if token >= 0))
+        self.penalties = Penalties.of(sampling, prompt.text_ids())
         self.features: dict[bytes, Tensor] = {}  # of images that its prefill is inside
         self.sampled_row = 0  # where its rows start in the last step's samples
         self.failure: Exception | None = None  # why the token in flight must not be used
@@ -65,6 +65,6 @@ def _cache_identity(prompt: Prompt) -> list[int]:
     tokens = list(prompt.token_ids)
     for image in prompt.images:
         name = -1 - int.from_bytes(image.key, "little")
-        for row in image.rows.tolist():
-            tokens[row] = name
+        for span in image.spans:
+            tokens[span] = [name] * (span.stop - span.start)
     return tokens

@@ -45,8 +45,9 @@ class KVCache:
         pages, known = self._uploaded[sequence.table]
         start = known if pages is sequence.pages else 0
         if start < len(sequence.pages):
-            added = self._ops.upload(np.array(sequence.pages[start:], np.int32))
-            self.page_table[sequence.table, start : len(sequence.pages)] = added
+            added = np.array(sequence.pages[start:], np.int32)
+            # Attention reads the table early, but only after a copy or a graph's start, which wait for this.
+            self._ops.write(added, self.page_table[sequence.table, start : len(sequence.pages)])
             self._uploaded[sequence.table] = (sequence.pages, len(sequence.pages))
 
     def _allocate(self, pages: int) -> torch.Tensor:

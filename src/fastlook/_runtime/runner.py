@@ -159,20 +159,20 @@ class Runner:
         rows, features = [], []
         for (job, cached, count, *_), run in zip(chunks, runs, strict=True):
             for image in job.prompt.images if cached < job.prompt_length else ():
-                first, end = np.searchsorted(image.rows, (cached, cached + count))
+                first, end = image.rows_before(cached), image.rows_before(cached + count)
                 if first == end:
                     continue
                 assert self.features
                 whole = job.features.pop(image.key, None)
                 whole = self.features.get(image) if whole is None else whole
-                if end < len(image.rows):
+                if end < image.plan.tokens:
                     job.features[image.key] = whole
                 rows.append(image.rows[first:end] + (run.first_row - cached))
                 features.append(whole[:, first:end])
         if not rows:
             return None
         joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
-        return DeepFeatures(self.ops.upload(np.concatenate(rows)), joined)
+        return DeepFeatures(self.ops.write(np.concatenate(rows).view(np.int32)).view(torch.int64), joined)
 
     def _rehearse(self, row_counts: tuple[int, ...]) -> None:
         """Runs a small image, and each distinct layer on padding rows."""

@@ -4,17 +4,14 @@ from fastlook._models.family import Family
 from fastlook._prompt.prompt import PlacedImage, Prompt, assemble, place_image
 
 
-def translate(prompt: Prompt, source: Family, target: Family) -> Prompt:
+def translate(prompt: Prompt, target: Family) -> Prompt:
     """Each image is planned again, with no more tokens than before. A text model does without them."""
     ids: list[int] = []
     images: list[PlacedImage] = []
     copied = 0
     for image in prompt.images:
-        assert source.vision
-        old = source.vision.expand(image.plan)
-        start = int(image.rows[0]) - old.index(source.vision.image_token_id)
-        ids += prompt.token_ids[copied:start]
-        copied = start + len(old)
+        ids += prompt.token_ids[copied : image.whole.start]
+        copied = image.whole.stop
         if target.vision:
             plan = target.vision.plan(*image.picture.size, image.plan.tokens, len(prompt.images))
             images.append(place_image(target.vision, image.picture, plan, ids))

@@ -50,7 +50,7 @@ class ModelDrafter(Drafter):
         """Gives the shadow the job's answer so far in place of its own guesses. Returns its length."""
         shadow = self._shadows.get(job)
         if shadow is None:
-            prompt = translate(job.prompt, self._target, self._family)
+            prompt = translate(job.prompt, self._family)
             shadow = Job(prompt, replace(job.sampling, logprobs=None), 0, None, None)
             shadow.penalties = None  # they could not be taken back with a wrong guess
             self._shadows[job] = shadow

@@ -74,7 +74,7 @@ class QwenVision(Vision):
 
     def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int32]:
         """An image takes one step in time, and as many positions as its longer side has tokens."""
-        positions = np.tile(np.arange(length, dtype=np.int32), (3, 1))
+        positions = super().positions(length, images)
         for first, plan in images:
             assert isinstance(plan, NativePlan)
             end = first + plan.tokens

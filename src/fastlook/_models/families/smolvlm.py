@@ -1,6 +1,7 @@
 """SmolVLM and Idefics3: labelled tiles, then an overview; squares of patches are folded into one token."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -60,11 +61,11 @@ class SmolVision(Vision):
             size = _with_longest_side(width, height, (max(size) - 1) // tile * tile)
         return SplitPlan(self._tile_tokens, native)
 
-    def expand(self, plan: ImagePlan) -> list[int]:
+    def expand(self, plan: ImagePlan) -> Sequence[tuple[int, int]]:
         assert isinstance(plan, SplitPlan)
-        return list(self._layout_ids(plan.columns, plan.rows))
+        return self._layout_ids(plan.columns, plan.rows)
 
-    def _tokenize_layout(self, columns: int, rows: int) -> list[int]:
+    def _tokenize_layout(self, columns: int, rows: int) -> list[tuple[int, int]]:
         """Tokenized whole: labels are plain text in older vocabularies, and two newlines may be one token."""
         image = self.placeholder
         lines = [
@@ -73,7 +74,7 @@ class SmolVision(Vision):
         ]
         text = "\n".join(filter(None, ["".join(lines), f"{_BORDER}<global-img>{image}{_BORDER}"]))
         ids = self._tokenizer.encode(text, add_special_tokens=False)
-        return [i for i in ids for _ in range(self._tile_tokens if i == self.image_token_id else 1)]
+        return [(i, self._tile_tokens if i == self.image_token_id else 1) for i in ids]
 
     def tiles(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
         """uint8 [tiles, side, side, 3]."""
