@@ -176,7 +176,7 @@ def test_ctrl_c_stops_the_request_and_the_next_works(model, expected, many, monk
 def watch_memory(model):
     held = model._runner
     tensors = (held.decoder.embedding, held.decoder.layers[0].down.weight, held.cache.layers[0])
-    pictures = (picture.pixels for picture, _ in model._prompts.pictures._recent.values())
+    pictures = (entry.picture.pixels for entry in model._prompts.pictures._recent.values())
     return [weakref.ref(each) for each in (*tensors, *held.features._kept.values(), *pictures)]
 
 
