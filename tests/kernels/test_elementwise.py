@@ -37,7 +37,7 @@ def test_embedding_resolves_tokens_that_are_still_on_the_device(fast_ops):
         assert torch.equal(embedded.cpu(), table[[7, 49, 0, 30, 0]])
 
 
-@pytest.mark.parametrize("shape", [(1,), (8, 5), (8, 32), (8, 40)])
+@pytest.mark.parametrize("shape", [(1,), (8, 5), (8, 64), (8, 65)])
 def test_words_reach_the_device_and_come_back(fast_ops, shape):
     ops, words = fast_ops(BF16), np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
     held = torch.zeros(shape, dtype=torch.int32, device=ops.device)

@@ -1,3 +1,5 @@
+from itertools import takewhile
+
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -85,7 +87,13 @@ def leak_the_last_page(real):
 
 
 def ignore_what_came_before(real):
-    return lambda pool, prefix, *rest: real(pool, ROOT, *rest)
+    def share(pool, contents):
+        pages, prefix = [], ROOT
+        for found, its_prefix in takewhile(lambda hit: hit[0], (real(pool, [each]) for each in contents)):
+            pages, prefix = pages + found, its_prefix
+        return pages, prefix
+
+    return share
 
 
 def share_a_page_before_it_is_written(real):

@@ -61,10 +61,13 @@ class Job(Sequence):
 
 
 def _cache_identity(prompt: Prompt) -> list[int]:
-    """All images share one placeholder id, so the prefix cache gets each image's key in its place."""
+    """All images share one placeholder id, so the prefix cache gets each image's key in its place.
+
+    The first row is enough, since a page is found through all before it, and a key is slow to hash.
+    """
     tokens = list(prompt.token_ids)
     for image in prompt.images:
-        name = -1 - int.from_bytes(image.key, "little")
         for span in image.spans:
-            tokens[span] = [name] * (span.stop - span.start)
+            tokens[span] = [-1] * (span.stop - span.start)
+        tokens[image.spans[0].start] -= int.from_bytes(image.key, "little")
     return tokens

@@ -1,7 +1,7 @@
 """Who holds each page of the KV cache, and which idle pages are worth keeping."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 from typing import NamedTuple
 
@@ -52,13 +52,18 @@ class PagePool:
         self._holders[page] = 1
         return page
 
-    def share(self, prefix: int, tokens: Sequence[int]) -> CachedPage | None:
-        """Takes a hold on the page that continues `prefix` with `tokens`, if there is one."""
-        found = self._index.get((prefix, tuple(tokens)))
-        if found:
-            self._idle.pop(found.page, None)
-            self._holders[found.page] = self._holders.get(found.page, 0) + 1
-        return found
+    def share(self, contents: Iterable[tuple[int, ...]]) -> tuple[list[int], int]:
+        """Takes a hold on the known pages that a sequence starts with. Returns them and their prefix."""
+        pages, prefix = [], ROOT
+        for tokens in contents:
+            found = self._index.get((prefix, tokens))
+            if found is None:
+                break
+            page, prefix = found
+            pages.append(page)
+            self._idle.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+        return pages, prefix
 
     def publish(self, prefix: int, tokens: Sequence[int], page: int) -> int:
         """Offers a full page for sharing, and returns the prefix that ends with it."""

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Generic, NamedTuple, TypeVar
 
 from fastlook._scheduling.pages import ROOT, PagePool
@@ -12,7 +13,7 @@ from fastlook._scheduling.pages import ROOT, PagePool
 class Sequence:
     """One request's progress. The scheduler alone writes the fields that have defaults."""
 
-    tokens: list[int]  # what is known so far; an image's rows hold a number that names the image
+    tokens: list[int]  # what is known so far; an image's rows are negative, and the first names the image
     limit: int  # it ends at this many tokens, the last of which never enters the cache
     # For each launched step whose tokens the host has not seen, oldest first, the guesses that it checks.
     in_flight: list[list[int]] = field(default_factory=list)
@@ -141,12 +142,8 @@ class Scheduler(Generic[S]):
 
     def _share_prefix(self, sequence: S) -> None:
         size = self._page_size
-        for start in range(0, len(sequence.tokens) - size, size):  # the last token must be computed
-            found = self.pool.share(sequence.prefix, sequence.tokens[start : start + size])
-            if not found:
-                break
-            sequence.pages.append(found.page)
-            sequence.prefix = found.prefix
+        tokens = islice(sequence.tokens, len(sequence.tokens) - 1)  # the last must be computed
+        sequence.pages, sequence.prefix = self.pool.share(zip(*[tokens] * size, strict=False))
         sequence.published = len(sequence.pages)
         sequence.computed = len(sequence.pages) * size
 

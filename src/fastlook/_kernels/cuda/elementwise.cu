@@ -9,7 +9,7 @@ INLINE Offset begin_thread() {
 
 // These two stand in for the copy engine, which takes longer to start than a few words take to move.
 struct Words {
-  int at[256];
+  int at[512];
 };
 extern "C" __global__ void write_words(Offset count, int* out, const __grid_constant__ Words words) {
   const Offset i = begin_thread();
