@@ -44,4 +44,6 @@ graphed = fastlook.GraphRunner(model, static=["past_key_values"])
 decode(graphed)  # the first call captures
 (expected, eager_rate), (actual, graphed_rate) = decode(model), decode(graphed)
 print(f"eager: {eager_rate:.0f} tok/s, GraphRunner: {graphed_rate:.0f} tok/s")
-print(f"largest difference in logits: {(actual - expected).abs().max():.3f}")
+again, _ = decode(model)  # PyTorch's own kernels may round differently from one run to the next
+print(f"largest difference in logits between two eager runs: {(again - expected).abs().max():.3f}")
+print(f"and between eager and GraphRunner: {(actual - expected).abs().max():.3f}")
