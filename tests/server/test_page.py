@@ -6,9 +6,11 @@ import re
 import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.server.harness import KEY, data_url, is_idle, picture, wait_until
+
+browsers = pytest.importorskip("playwright.sync_api")
+expect, sync_playwright = browsers.expect, browsers.sync_playwright
 
 MARKUP = "<img src=x onerror=document.title='ran'><b>bold</b>"
 FLAGS = [
