@@ -89,6 +89,25 @@ def test_working_in_turns_changes_nothing(family, monkeypatch):
     torch.testing.assert_close(encode(PHOTO), at_once, atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("family", ["llava_next", "smolvlm"])
+def test_many_tiles_are_replayed_in_groups_that_share_their_output(family, monkeypatch):
+    at_once, sizes, outputs = load_encoder(opened(family))(PHOTO), [], {}
+
+    def replay(name, function, x):
+        result = function(x)
+        sizes.append(len(x))
+        return outputs.setdefault(x.shape, torch.empty_like(result)).copy_(result)
+
+    ops, vision = Ops(CPU, torch.float32), vision_of(family)
+    ops.graphs, ops.replay = [], replay
+    monkeypatch.setattr(tile_tower, "_MOST_REPLAYED_ROWS", 2 * vision.tower.tile_rows)
+    encode = vision.load(Weights(opened(family).weights, CPU, torch.float32), ops)
+    with torch.inference_mode():
+        replayed = encode(pixels_of(PHOTO), vision.plan(*PHOTO.size, None, 1))
+    assert max(sizes) == 2 and sizes.count(2) > 1
+    torch.testing.assert_close(replayed, at_once, atol=1e-5, rtol=0)
+
+
 def test_a_residual_stream_beyond_float16_gives_the_right_features(monkeypatch):
     tensors = load_file(tiny_checkpoint("qwen2_5_vl") / "model.safetensors")
     tensors["visual.blocks.2.mlp.down_proj.weight"] *= 60_000

@@ -22,7 +22,7 @@ from fastlook._models.vision.transformer import (
 )
 from fastlook._ops.reference import Ops
 
-_MOST_REPLAYED_ROWS = 4096  # more take longer to run than to launch
+_MOST_REPLAYED_ROWS = 4096  # each number of tiles has a graph, so this bounds their memory
 _NAMES = BlockNames(
     blocks="encoder.layers",
     norms=("layer_norm1", "layer_norm2"),
@@ -105,14 +105,12 @@ class TileTower:
 
     def __call__(self, tiles: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
         """uint8 [tiles, side, side, 3] to the rows that `project` makes of [tiles, tile_rows, features]."""
-        groups = tiles.tensor_split(-(-len(tiles) // self._config.group_tiles))
-        parts = [self._ops.run(project, self._encode_group(group)) for group in groups]
+        ops, most = self._ops, self._config.group_tiles
+        if ops.graphs is not None:  # a small tower runs faster than it can be launched
+            most = max(_MOST_REPLAYED_ROWS // self._config.tile_rows, 1)
+        groups = tiles.tensor_split(-(-len(tiles) // most))
+        parts = [ops.run(project, ops.replay(id(self), self._encode, group)) for group in groups]
         return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-    def _encode_group(self, tiles: Tensor) -> Tensor:
-        if len(tiles) * self._config.tile_rows > _MOST_REPLAYED_ROWS:
-            return self._encode(tiles)
-        return self._ops.replay(id(self), self._encode, tiles)
 
     def _encode(self, tiles: Tensor) -> Tensor:
         config, ops = self._config, self._ops
