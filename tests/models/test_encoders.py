@@ -98,12 +98,10 @@ def test_many_tiles_are_replayed_in_groups_that_share_their_output(family, monke
         sizes.append(len(x))
         return outputs.setdefault(x.shape, torch.empty_like(result)).copy_(result)
 
-    ops, vision = Ops(CPU, torch.float32), vision_of(family)
+    ops = Ops(CPU, torch.float32)
     ops.graphs, ops.replay = [], replay
-    monkeypatch.setattr(tile_tower, "_MOST_REPLAYED_ROWS", 2 * vision.tower.tile_rows)
-    encode = vision.load(Weights(opened(family).weights, CPU, torch.float32), ops)
-    with torch.inference_mode():
-        replayed = encode(pixels_of(PHOTO), vision.plan(*PHOTO.size, None, 1))
+    monkeypatch.setattr(tile_tower, "_MOST_REPLAYED_ROWS", 2 * vision_of(family).tower.tile_rows)
+    replayed = load_encoder(opened(family), ops=lambda *_: ops)(PHOTO)
     assert max(sizes) == 2 and sizes.count(2) > 1
     torch.testing.assert_close(replayed, at_once, atol=1e-5, rtol=0)
 
