@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
 from fastlook._engine.loading import load_checkpoint
@@ -21,9 +21,9 @@ from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
-from fastlook._tools.answering import answer_examples
 from fastlook._tools.calibration import calibrate
 from fastlook._tools.examples import Example
+from fastlook._tools.exchanges import answer_examples
 from fastlook._tools.inventory import take_inventory
 from fastlook._tools.passages import Passage, embed_passage, run_passage
 from fastlook._tools.scores import score

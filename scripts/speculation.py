@@ -12,10 +12,10 @@ from PIL import Image, ImageDraw
 import fastlook
 from fastlook._bench.figures import Meter
 from fastlook._bench.folder import write_folder
-from fastlook._bench.job import GREEDY, photos
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._bench.workload import GREEDY, photos
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._runtime.job import Job
 from fastlook._speculation.drafter import NgramDrafter
 from fastlook._speculation.loading import load_with_draft

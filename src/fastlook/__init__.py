@@ -18,12 +18,12 @@ from fastlook._limits import Limits
 
 if TYPE_CHECKING:
     from fastlook import compat as compat
-    from fastlook._dropin.adopting import from_transformers
+    from fastlook._dropin.from_transformers import from_transformers
     from fastlook._engine.answer import Answer, Piece, Stats, Timings, TokenLogprob
     from fastlook._engine.model import Model
     from fastlook._engine.streams import AsyncStream, Stream
     from fastlook._load import load
-    from fastlook._media.reading import read_image
+    from fastlook._media.reader import read_image
     from fastlook._runtime.graphs import GraphRunner
 
 __all__ = [
@@ -61,7 +61,7 @@ _HOMES = {
     "TokenLogprob": "_engine.answer",
     "from_transformers": "_dropin.adopting",
     "load": "_load",
-    "read_image": "_media.reading",
+    "read_image": "_media.reader",
 }
 
 

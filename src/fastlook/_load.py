@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import torch
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.devices import starting_meanwhile
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.model import Model

@@ -6,12 +6,12 @@ from typing import Any, Literal, Self
 
 import torch
 
-from fastlook._dropin.adopting import describe, from_transformers
+from fastlook._dropin.from_transformers import describe, from_transformers
 from fastlook._engine.model import Images, PromptInput
 from fastlook._engine.options import Options
 from fastlook._engine.settings import read_settings, whole_number
 from fastlook._errors import InputError
-from fastlook._media.reading import read_image
+from fastlook._media.reader import read_image
 from fastlook._models.registry import family_of
 
 __all__ = ["HFGenerator"]

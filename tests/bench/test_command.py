@@ -11,7 +11,7 @@ from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._bench.timed_loading import load_timed
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._runtime import bandwidth
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import python, run

@@ -5,10 +5,10 @@ import pytest
 import torch
 from PIL import Image
 
-from fastlook._bench.job import FOLLOW_UP, photos
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.reference import unfilled_model
+from fastlook._bench.workload import FOLLOW_UP, photos
 from tests.prompt.support import builder_for
 from tests.support.full_size import FullSize
 

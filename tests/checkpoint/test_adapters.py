@@ -7,7 +7,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fastlook import LoadError
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import FORCED, IMAGES, QUESTION, copy_of, edit_json, gap, logits
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tqdm import tqdm
 
 from fastlook import LoadError
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint.folders import copy_of, edit_json, gap, logits, save_shards, tensors_of
 from tests.support.checkpoints import tiny_checkpoint
 

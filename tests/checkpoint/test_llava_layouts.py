@@ -13,7 +13,7 @@ import fastlook
 from fastlook import LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
 from fastlook._checkpoint.llava_templates import template_for
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._models.registry import family_of
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import (

@@ -9,7 +9,7 @@ import transformers
 from fastlook import LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
 from fastlook._checkpoint.generation import sampling_defaults
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint.folders import copy_of, edit_json, gap, logits, read_json
 from tests.support.checkpoints import EOS, published, tiny_checkpoint, token_id
 from tests.support.command import python
@@ -166,7 +166,7 @@ def test_opening_imports_no_model_code_and_leaves_transformers_whole():
     script = """
 import sys
 from pathlib import Path
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 for folder in sys.argv[1:]:
     open_checkpoint(folder)
 heavy = {"torchvision", "torch._dynamo", "transformers.modeling_utils", "transformers.processing_utils"}

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import save_file
 
 from fastlook import LoadError
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from tests.checkpoint.folders import copy_of, edit_json, logits, save_shards, tensors_of
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.tracing import trace_logits
 from fastlook._ops.cpu import CpuOps

@@ -4,7 +4,7 @@ import transformers
 
 import fastlook
 from fastlook._engine.tracing import trace_logits
-from fastlook._quant.stacking import stack_dense
+from fastlook._quant.concat import stack_dense
 from tests.dropin.in_memory import QUESTION, fresh, own_logits, storages
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits

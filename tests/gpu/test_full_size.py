@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 import torch
 
-from fastlook._bench.job import photos
+from fastlook._bench.workload import photos
 from fastlook._engine.streams import Stream, final_answer
 from fastlook._engine.tracing import trace_logits
 from fastlook._kernels.launcher import Card, Launcher

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.tracing import trace_logits
 from fastlook._kernels.packing import Format

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from fastlook import FastlookWarning, InputError, read_image
-from fastlook._media.reading import count_pages
+from fastlook._media.reader import count_pages
 from tests.media.pictures import encode, pages, upright
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.streams import Stream, final_answer
 from fastlook._engine.tracing import trace_logits
 from fastlook._ops.reference import Ops

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
 from fastlook._models.decoder import load_decoder

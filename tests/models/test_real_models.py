@@ -4,7 +4,7 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._models.registry import family_of
 from fastlook._models.vision.pixels import PatchEmbedding
 from fastlook._ops.reference import Ops

@@ -8,7 +8,7 @@ import torch
 
 import fastlook
 from fastlook._engine.tracing import trace_logits
-from fastlook._parallel import launching
+from fastlook._parallel import launcher
 from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
 from tests.support.command import python
 from tests.support.oracle import random_image
@@ -103,7 +103,7 @@ def test_two_ranks_on_gpus(quantize, monkeypatch):
     if torch.cuda.device_count() == 1:
         with pytest.raises(fastlook.LoadError, match="need 2 GPUs"):
             fastlook.load(folder, tensor_parallel=2)
-        monkeypatch.setattr(launching, "devices_for", lambda _, count: [torch.device("cuda", 0)] * count)
+        monkeypatch.setattr(launcher, "devices_for", lambda _, count: [torch.device("cuda", 0)] * count)
     with fastlook.load(folder, **options) as single:
         expected = trace_logits(single, QUESTION, IMAGE, forced=FORCED)
     with fastlook.load(folder, tensor_parallel=2, **options) as model:

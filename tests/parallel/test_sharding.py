@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._engine.loading import load_parts, plan_loading
 from fastlook._models.registry import family_of

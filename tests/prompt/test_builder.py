@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fastlook import FastlookWarning, InputError, LimitError, Limits
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from tests.media.pictures import encode
 from tests.prompt.support import builder_for
 from tests.support.checkpoints import BOS, EOS, IMAGE, opened, published, tiny_checkpoint, token_id

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import Weights, WeightSource
 from fastlook._models.decoder import load_decoder
 from fastlook._models.registry import family_of

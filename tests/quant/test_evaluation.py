@@ -10,8 +10,8 @@ import torch.nn.functional as F
 import fastlook
 from fastlook import GenerationError
 from fastlook._engine.tracing import trace_logits
-from fastlook._tools import evaluating
-from fastlook._tools.answering import Exchange
+from fastlook._tools import evaluation
+from fastlook._tools.exchanges import Exchange
 from fastlook._tools.scores import score
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint, tiny_tokenizer
 from tests.support.command import run
@@ -28,7 +28,7 @@ def test_one_pass_gives_the_logits_of_decoding_token_by_token(family):
     answer = list(range(40, 46))
     with fastlook.load(tiny_checkpoint(family), **SMALL) as model:
         images = [random_image(70, 50)] if model.supports_images else None
-        predictions = evaluating.predict(model, [Exchange(model._prompts.build("Well?", images), answer)])
+        predictions = evaluation.predict(model, [Exchange(model._prompts.build("Well?", images), answer)])
         expected = trace_logits(model, "Well?", images, forced=answer)
     torch.testing.assert_close(torch.cat(list(predictions.logits())), expected, atol=1e-3, rtol=0)
 
@@ -71,7 +71,7 @@ def test_the_figures_match_those_worked_out_from_transformers(manifest):
 
 @pytest.mark.parametrize(("family", "examples"), [("llama", 4), ("llava", 8)])
 def test_it_needs_no_data_and_holds_one_model_at_a_time(monkeypatch, family, examples):
-    real, layers = evaluating.load_checkpoint, []
+    real, layers = evaluation.load_checkpoint, []
 
     def load(*arguments, **loading):
         assert not any(layer() for layer in layers)
@@ -79,7 +79,7 @@ def test_it_needs_no_data_and_holds_one_model_at_a_time(monkeypatch, family, exa
         layers.append(weakref.ref(model._runner.decoder.layers[0]))
         return model
 
-    monkeypatch.setattr(evaluating, "load_checkpoint", load)
+    monkeypatch.setattr(evaluation, "load_checkpoint", load)
     done = run("eval", tiny_checkpoint(family), "--quantize", "int8", "--max-tokens", 1, *ON_CPU)
     assert done.status == 0 and len(layers) == 2 and "--data" in done.err
     assert done.out.startswith(f"Answer tokens    {examples}\nKL divergence    0.00")

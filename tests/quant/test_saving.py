@@ -9,12 +9,12 @@ from safetensors.torch import load_file, save_file
 
 import fastlook
 from fastlook import InputError, LoadError
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.tracing import trace_logits
 from fastlook._quant.scheme import Scheme
+from fastlook._tools import export
 from fastlook._tools import folder as folder_module
-from fastlook._tools import quantizing
-from fastlook._tools.quantizing import save_quantized
+from fastlook._tools.export import save_quantized
 from tests.checkpoint.llava_layouts import save_original
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 from tests.support.command import run
@@ -116,7 +116,7 @@ def test_a_newer_or_damaged_format_is_explained(saved, changes, message):
 
 
 def test_an_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
-    real = quantizing.saved_tensors
+    real = export.saved_tensors
 
     def interrupt(name, weight):
         assert not (tmp_path / "out").exists()
@@ -126,7 +126,7 @@ def test_an_interrupted_run_leaves_nothing(tmp_path, monkeypatch):
         return real(name, weight)
 
     monkeypatch.setattr(folder_module, "SHARD_BYTES", 20_000)
-    monkeypatch.setattr(quantizing, "saved_tensors", interrupt)
+    monkeypatch.setattr(export, "saved_tensors", interrupt)
     with pytest.raises(KeyboardInterrupt):
         save(tiny_checkpoint("llama"), tmp_path / "out")
     assert not list(tmp_path.iterdir())

@@ -17,7 +17,7 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from fastlook._server.app import create_app
-from fastlook._server.running import listen, make_server, url_of
+from fastlook._server.listener import listen, make_server, url_of
 from fastlook._server.settings import Settings
 from tests.support.command import start
 

@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from fastlook._server.running import exposure_warning, listen
+from fastlook._server.listener import exposure_warning, listen
 from tests.server.harness import KEY
 from tests.support.command import run
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from fastlook import GenerationError, LoadError
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.metadata import parse_config
-from fastlook._checkpoint.opening import open_checkpoint
 from fastlook._checkpoint.original_higgs import converted_config
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights, WeightSource

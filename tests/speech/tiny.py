@@ -9,7 +9,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._speech.codebooks import Codebooks
 from fastlook._speech.loading import load_generator
 from fastlook._speech.prompt import MARKERS

@@ -12,7 +12,7 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 VISION_FAMILIES = (

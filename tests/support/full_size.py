@@ -19,11 +19,11 @@ import torch
 import transformers
 
 from fastlook._bench.folder import write_folder
-from fastlook._bench.job import QUESTION, photos
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.reference import model_inputs, random_model
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._bench.workload import QUESTION, photos
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.loading import load_checkpoint
 from fastlook._engine.tracing import trace_logits
 from tests.support.oracle import with_forced

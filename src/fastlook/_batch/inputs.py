@@ -13,7 +13,7 @@ from fastlook._errors import FastlookWarning, InputError
 from fastlook._limits import Limits
 from fastlook._media.encoded import Encoded
 from fastlook._media.formats import format_of
-from fastlook._media.reading import count_pages
+from fastlook._media.reader import count_pages
 
 _PAGED_SUFFIXES = (".pdf", ".tif", ".tiff")
 _IMAGE_SUFFIXES = (

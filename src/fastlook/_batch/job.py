@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import fastlook
-from fastlook._batch.answering import answer_tasks, check_settings
 from fastlook._batch.captions import Captions
+from fastlook._batch.inference import answer_tasks, check_settings
 from fastlook._batch.inputs import find_tasks
 from fastlook._batch.ledger import Ledger
 from fastlook._batch.lines import Line, make_line

@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import fastlook
-from fastlook._batch.answering import answer_tasks, check_settings
+from fastlook._batch.inference import answer_tasks, check_settings
 from fastlook._batch.ray_cluster import Share, connected, share_out
 from fastlook._batch.settings import CHECKPOINT_OPTIONS
 from fastlook._batch.task import Outcome, Task

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fastlook._bench.job import FOLLOW_UP, GREEDY, QUESTION
+from fastlook._bench.workload import FOLLOW_UP, GREEDY, QUESTION
 from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import GenerationError

@@ -8,8 +8,8 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any
 
-from fastlook._bench.job import FOLLOW_UP, QUESTION
 from fastlook._bench.presets import Preset
+from fastlook._bench.workload import FOLLOW_UP, QUESTION
 from fastlook._prompt.detokenizer import byte_alphabet
 
 _SPACE = "Ġ"  # a space, in the byte alphabet

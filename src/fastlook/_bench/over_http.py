@@ -11,7 +11,7 @@ from statistics import median
 
 from fastlook._bench import client
 from fastlook._bench.figures import Meter, check_length
-from fastlook._bench.job import GREEDY, QUESTION
+from fastlook._bench.workload import GREEDY, QUESTION
 from fastlook._errors import GenerationError
 
 
@@ -40,7 +40,7 @@ def _ask(meter: Meter, port: int, tokens: int) -> dict[str, float]:
 @contextmanager
 def _serving(meter: Meter) -> Iterator[int]:
     from fastlook._server.app import create_app
-    from fastlook._server.running import listen, make_server
+    from fastlook._server.listener import listen, make_server
 
     server = make_server(create_app(meter.model))
     with listen("127.0.0.1", 0) as listener:

@@ -68,9 +68,9 @@ class _Run:
 
     def _start(self, location: str | Path) -> tuple["Meter", "PeakMemory"]:
         from fastlook._bench.figures import Meter, timed_answer
-        from fastlook._bench.job import GREEDY, QUESTION, photos
         from fastlook._bench.memory import PeakMemory, survey_cards
         from fastlook._bench.timed_loading import load_timed, open_as_load_does
+        from fastlook._bench.workload import GREEDY, QUESTION, photos
         from fastlook._engine.devices import choose_device
 
         settings, weights_time, images = self._settings, Stopwatch(), photos()
@@ -94,7 +94,7 @@ class _Run:
         return Meter(model, images, settings.max_tokens, settings.runs), memory
 
     def _measure_extras(self, meter: "Meter", memory: "PeakMemory") -> None:
-        from fastlook._bench.job import GREEDY, SAMPLED, schema_for
+        from fastlook._bench.workload import GREEDY, SAMPLED, schema_for
 
         settings, report = self._settings, self._report
         if settings.sampled:

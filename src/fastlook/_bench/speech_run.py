@@ -19,7 +19,7 @@ from fastlook._bench.report import Report
 from fastlook._bench.settings import Settings
 from fastlook._bench.speech_presets import SPEECH_PRESETS, SPEECH_TEXT
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.devices import choose_device
 from fastlook._errors import InputError
 from fastlook._speech.chooser import Draws

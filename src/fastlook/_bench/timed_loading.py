@@ -14,7 +14,7 @@ from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import WeightSource
 from fastlook._engine import loading
 from fastlook._engine.devices import starting_meanwhile

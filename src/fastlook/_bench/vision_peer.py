@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from fastlook._bench.job import QUESTION
 from fastlook._bench.peer import Peer
 from fastlook._bench.reference import model_inputs, random_model
+from fastlook._bench.workload import QUESTION
 
 
 class VisionPeer(Peer):

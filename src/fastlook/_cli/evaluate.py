@@ -49,14 +49,14 @@ def evaluate(
         raise InputError("--group-size goes with --quantize: a saved model has its own.")
     scheme = None if kind is None else Scheme(kind, group_size)
 
-    from fastlook._checkpoint.opening import open_checkpoint
-    from fastlook._tools import evaluating
+    from fastlook._checkpoint.loader import open_checkpoint
+    from fastlook._tools import evaluation
     from fastlook._tools.examples import read_examples
 
     rows = None if data is None else read_examples(data, examples, loading.get("limits"))
     original = open_checkpoint(model, **take_parts(loading))
     quantized = scheme or open_checkpoint(against or "")
-    scores = evaluating.evaluate(
+    scores = evaluation.evaluate(
         original, quantized, rows, max_tokens=max_tokens, max_image_tokens=max_image_tokens, loading=loading
     )
     if as_json:

@@ -53,10 +53,10 @@ def quantize(
     if chosen != "gptq" and (calibration or dtype or max_image_tokens):
         raise InputError(f"--calibration, --dtype and --max-image-tokens are for gptq, and not for {chosen}.")
 
-    from fastlook._checkpoint.opening import open_checkpoint
+    from fastlook._checkpoint.loader import open_checkpoint
     from fastlook._tools.examples import read_examples
+    from fastlook._tools.export import Calibration, save_quantized
     from fastlook._tools.folder import check_destination
-    from fastlook._tools.quantizing import Calibration, save_quantized
 
     out = out.expanduser()
     check_destination(out)  # like the examples, before anything is downloaded

@@ -53,7 +53,7 @@ def serve(
 ) -> None:
     """Serve the OpenAI protocol, and a page to try the model in."""
     from fastlook._server.app import create_app
-    from fastlook._server.running import exposure_warning, listen, serve_until_stopped, url_of
+    from fastlook._server.listener import exposure_warning, listen, serve_until_stopped, url_of
 
     settings = Settings(
         api_key=_checked_key(api_key),

@@ -88,7 +88,7 @@ def read_voice(recording: Path, transcript: str | None = None) -> "Voice":
 
 def _load_speaker(model: str, loading: dict[str, Any]) -> "SpeechModel":
     """Unlike `fastlook.load`, refuses a text model before its weights are fetched."""
-    from fastlook._checkpoint.opening import open_checkpoint
+    from fastlook._checkpoint.loader import open_checkpoint
     from fastlook._speech.loading import load_speech
 
     checkpoint = open_checkpoint(model, **take_parts(loading))

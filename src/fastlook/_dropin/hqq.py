@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from fastlook._errors import LoadError
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear
+from fastlook._quant.concat import stack_rows
 from fastlook._quant.grid import pack_codes
 from fastlook._quant.scheme import WHOLE_ROW, Scheme, is_group_size
-from fastlook._quant.stacking import stack_rows
 from fastlook._quant.weight import IntWeight
 
 # The layers that the decoder multiplies as one.

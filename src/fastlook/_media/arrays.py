@@ -10,7 +10,7 @@ from PIL import Image
 from fastlook._errors import InputError
 from fastlook._limits import Limits
 from fastlook._media.bounds import check_pixels
-from fastlook._media.normalizing import to_eight_bits
+from fastlook._media.srgb import to_eight_bits
 
 _LABEL = "The image array"
 _OVERSHOOT = 0.25  # how far below 0 resampling may push a float

@@ -14,7 +14,7 @@ from fastlook._limits import Limits
 from fastlook._media.encoded import Encoded
 from fastlook._media.jpeg import decode_plain_jpeg
 from fastlook._media.picture import Picture
-from fastlook._media.reading import ImageSource, decode, gather, warn_of_other_pages
+from fastlook._media.reader import ImageSource, decode, gather, warn_of_other_pages
 
 _ENTRY_BYTES = 1024  # bookkeeping, which bounds the number of tiny images
 _STRIP_PIXELS = 2**15

@@ -8,7 +8,7 @@ from fastlook._limits import Limits
 from fastlook._media import formats
 from fastlook._media.bounds import check_pixels
 from fastlook._media.encoded import Encoded
-from fastlook._media.normalizing import needs_nothing
+from fastlook._media.srgb import needs_nothing
 
 
 def decode_plain_jpeg(encoded: Encoded, limits: Limits) -> NDArray[np.uint8] | None:

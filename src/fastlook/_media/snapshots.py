@@ -10,7 +10,7 @@ from fastlook._errors import InputError
 from fastlook._limits import Limits
 from fastlook._media.arrays import is_array
 from fastlook._media.encoded import read_encoded
-from fastlook._media.reading import read_image
+from fastlook._media.reader import read_image
 
 
 def snapshot(value: Any, limits: Limits) -> Any:

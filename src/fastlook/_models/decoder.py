@@ -12,8 +12,8 @@ from fastlook._kernels.packing import Format
 from fastlook._models.decoder_config import DecoderConfig
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Attention, Linear, Norm, Step
+from fastlook._quant.concat import stack_rows
 from fastlook._quant.scheme import Scheme
-from fastlook._quant.stacking import stack_rows
 from fastlook._quant.weight import Quantizer, Weight
 
 

@@ -1,4 +1,4 @@
-"""A rank that `launching.Children` starts."""
+"""A rank that `launcher.Children` starts."""
 
 import json
 import os
@@ -22,9 +22,9 @@ def _main() -> None:
 
     import torch
 
-    from fastlook._checkpoint.opening import open_checkpoint
+    from fastlook._checkpoint.loader import open_checkpoint
     from fastlook._errors import FastlookError
-    from fastlook._parallel.launching import local_group
+    from fastlook._parallel.launcher import local_group
     from fastlook._parallel.loading import serve_as_follower
 
     group = local_group(folder, orders["rank"], [torch.device(name) for name in orders["devices"]])

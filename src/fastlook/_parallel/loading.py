@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.answer import Stats
 from fastlook._engine.loading import (
     Setup,
@@ -26,9 +26,9 @@ from fastlook._errors import LoadError
 from fastlook._limits import Limits
 from fastlook._models.family import Family
 from fastlook._models.registry import FAMILIES, family_of
-from fastlook._parallel import launching, steps
+from fastlook._parallel import launcher, steps
 from fastlook._parallel.group import Group, RankFailure
-from fastlook._parallel.launching import Children
+from fastlook._parallel.launcher import Children
 from fastlook._parallel.sharding import layers_only, narrow_family, shard_checkpoint
 from fastlook._runtime.memory import measure_memory
 from fastlook._runtime.runner import Runner
@@ -71,12 +71,12 @@ def load_parallel(
     checkpoint = open_checkpoint(**places, model_types=FAMILIES)
     narrow_family(family_of(checkpoint), size)  # refuses before any process starts
     children = None
-    group = launching.torchrun_group(device, size)
-    loopback = group is None or not launching.spans_machines()
+    group = launcher.torchrun_group(device, size)
+    loopback = group is None or not launcher.spans_machines()
     if group is None:
         paths = {name: place and os.fspath(place) for name, place in places.items()}
         plain = {name: _plain(value) for name, value in options.items()}
-        children = Children({"places": paths, "options": plain}, launching.devices_for(device, size))
+        children = Children({"places": paths, "options": plain}, launcher.devices_for(device, size))
         group = children.group
     elif group.rank:
         serve_as_follower(group, checkpoint, options, loopback)

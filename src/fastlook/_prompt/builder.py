@@ -12,7 +12,7 @@ from fastlook._media.picture import Picture
 from fastlook._media.snapshots import snapshot
 from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
-from fastlook._prompt.fitting import fit_images, tightest
+from fastlook._prompt.image_budget import fit_images, tightest
 from fastlook._prompt.messages import ImagePart, checked_text, image_parts, plain_json, read_messages
 from fastlook._prompt.prompt import PlacedImage, Prompt, assemble, place_image
 from fastlook._prompt.template import ChatTemplate

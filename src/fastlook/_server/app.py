@@ -13,7 +13,7 @@ from starlette.routing import Route
 from fastlook._server.admission import Admission
 from fastlook._server.completions import CompletionEndpoint
 from fastlook._server.errors import ApiError, engine_stopped
-from fastlook._server.fetching import ImageFetcher
+from fastlook._server.fetcher import ImageFetcher
 from fastlook._server.gate import Gate
 from fastlook._server.images import ImageLoader
 from fastlook._server.metrics import Metrics

@@ -16,8 +16,8 @@ from fastlook._server.connection import Connection, DisconnectedError, run_toget
 from fastlook._server.errors import as_api_error, engine_stopped
 from fastlook._server.images import ImageLoader
 from fastlook._server.metrics import CLIENT_CLOSED, Metrics
+from fastlook._server.protocol.completion import ChoiceWriter, Completion
 from fastlook._server.protocol.envelope import DONE, event
-from fastlook._server.protocol.job import ChoiceWriter, Job
 from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class CompletionEndpoint:
-    """An ASGI endpoint. `plan` turns a body into a job, and is all that differs between the two routes."""
+    """An ASGI endpoint. `plan` reads a body, and is all that differs between the two routes."""
 
     route: str
-    plan: Callable[[bytes, "Model"], Job]
+    plan: Callable[[bytes, "Model"], Completion]
     model: "Model"
     settings: Settings
     admission: Admission
@@ -59,37 +59,37 @@ class CompletionEndpoint:
             if not self.model.stats().healthy:
                 raise engine_stopped()
             body = await connection.read_body(self.settings.max_body_bytes, self.settings.body_timeout_s)
-            job = self.plan(body, self.model)
+            completion = self.plan(body, self.model)
             del body
-            self.admission.check_fits(len(job.choices))
-            with self.admission.hold(len(job.choices) - 1), _naming_fields(job):
-                answers = await connection.while_connected(self._run(job, connection))
+            self.admission.check_fits(len(completion.choices))
+            with self.admission.hold(len(completion.choices) - 1), _naming_fields(completion):
+                answers = await connection.while_connected(self._run(completion, connection))
         for answer in answers:
             self.metrics.observe_answer(answer.timings)
-        if job.stream:
-            await connection.send_events(job.envelope.last_events(answers), last=True)
+        if completion.stream:
+            await connection.send_events(completion.envelope.last_events(answers), last=True)
         else:
-            choices = [c.writer.whole(answer) for c, answer in zip(job.choices, answers, strict=True)]
-            whole = json.dumps(job.envelope.whole(choices, answers))
+            choices = [c.writer.whole(answer) for c, answer in zip(completion.choices, answers, strict=True)]
+            whole = json.dumps(completion.envelope.whole(choices, answers))
             await connection.respond(Response(whole, media_type="application/json"))
 
-    async def _run(self, job: Job, connection: Connection) -> list["Answer"]:
-        images = await self.images.load(job.images) or None
-        if not job.stream:
+    async def _run(self, completion: Completion, connection: Connection) -> list["Answer"]:
+        images = await self.images.load(completion.images) or None
+        if not completion.stream:
             return await run_together(
-                self.model.agenerate(c.prompt, images, **c.options) for c in job.choices
+                self.model.agenerate(c.prompt, images, **c.options) for c in completion.choices
             )
         with ExitStack() as stack:
             streams = [
                 stack.enter_context(closing(self.model.astream(c.prompt, images, **c.options)))
-                for c in job.choices
+                for c in completion.choices
             ]
             # Bad input must surface before the status line says 200.
             await run_together(stream.start() for stream in streams)
             await connection.start_events()
             return await run_together(
                 _relay(stream, choice.writer, connection)
-                for stream, choice in zip(streams, job.choices, strict=True)
+                for stream, choice in zip(streams, completion.choices, strict=True)
             )
 
 
@@ -100,12 +100,12 @@ def _drop_tracebacks(error: BaseException | None) -> None:
 
 
 @contextmanager
-def _naming_fields(job: Job) -> Iterator[None]:
+def _naming_fields(completion: Completion) -> Iterator[None]:
     """The library's errors name its own arguments, and a client knows only the request's fields."""
     try:
         yield
     except InputError as error:
-        if (field := job.fields.get(error.param or "")) is None:
+        if (field := completion.fields.get(error.param or "")) is None:
             raise
         raise type(error)(f"{field}: {error}", field) from None
 

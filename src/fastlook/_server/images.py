@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.data_url import decode_data_url
-from fastlook._server.fetching import ImageFetcher
-from fastlook._server.protocol.job import ImageLink
+from fastlook._server.fetcher import ImageFetcher
+from fastlook._server.protocol.completion import ImageLink
 
 _DATA_URL = "a data URL ('data:image/jpeg;base64,...')"
 _FETCH_BUDGET_S = 60  # no fetch starts after this long, however many URLs a request has

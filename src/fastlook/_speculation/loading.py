@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._checkpoint.opening import open_checkpoint
+from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.loading import Setup, checked_limits, explaining_memory, load_parts, plan_loading
 from fastlook._engine.model import Model
 from fastlook._engine.settings import whole_number

@@ -7,7 +7,7 @@ from itertools import islice
 from fastlook._batch.manifest import read_manifest
 from fastlook._errors import InputError
 from fastlook._limits import Limits
-from fastlook._media.reading import ImageSource, read_image
+from fastlook._media.reader import ImageSource, read_image
 
 DEFAULT_PROMPT = "Describe this image in detail."
 

@@ -10,7 +10,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Linear, Norm
-from fastlook._quant.stacking import stack_dense
+from fastlook._quant.concat import stack_dense
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",

@@ -1,1 +1,1 @@
-"""The OpenAI protocol: requests in, jobs for the model, and answers out. No sockets here."""
+"""The OpenAI protocol: requests in, completions for the model, and answers out. No sockets here."""

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from fastlook._errors import InputError
 from fastlook._server.protocol.calls import CallReader, Part
+from fastlook._server.protocol.completion import Choice, Completion
 from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
-from fastlook._server.protocol.job import Choice, Job
 from fastlook._server.protocol.messages import rebuild_messages
 from fastlook._server.protocol.options import common_options, for_choice
 from fastlook._server.protocol.requests import ChatRequest
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from fastlook import Answer, Model, Piece, TokenLogprob
 
 
-def plan_chat(body: bytes, model: "Model") -> Job:
+def plan_chat(body: bytes, model: "Model") -> Completion:
     request = ChatRequest.read(body)
     if request.top_logprobs and not request.logprobs:
         raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
@@ -39,7 +39,7 @@ def plan_chat(body: bytes, model: "Model") -> Job:
     ]
     schema_field = "tools" if new_reader and request.tool_choice.type != "auto" else "response_format"
     fields = {"prompt": "messages", "images": "messages", "json_schema": schema_field}
-    return Job(choices, links, request.stream, envelope, fields)
+    return Completion(choices, links, request.stream, envelope, fields)
 
 
 class ChatWriter:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fastlook._errors import InputError
-from fastlook._server.protocol.job import ImageLink
+from fastlook._server.protocol.completion import ImageLink
 from fastlook._server.protocol.requests import Message, Part
 
 

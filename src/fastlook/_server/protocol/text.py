@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastlook._errors import InputError
+from fastlook._server.protocol.completion import Choice, Completion
 from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
-from fastlook._server.protocol.job import Choice, Job
 from fastlook._server.protocol.options import common_options, for_choice
 from fastlook._server.protocol.requests import TextRequest
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fastlook import Answer, Model, Piece, TokenLogprob
 
 
-def plan_text(body: bytes, model: "Model") -> Job:
+def plan_text(body: bytes, model: "Model") -> Completion:
     request = TextRequest.read(body)
     if request.echo and request.logprobs is not None:
         raise InputError("echo cannot be used with logprobs, since prompt tokens are not scored.", "echo")
@@ -25,7 +25,9 @@ def plan_text(body: bytes, model: "Model") -> Job:
         for index in range(request.n):
             writer = TextWriter(envelope, len(choices), prompt, echo=request.echo)
             choices.append(Choice(prompt, for_choice(options, index), writer))
-    return Job(choices, (), request.stream, envelope, {"images": "prompt", "json_schema": "response_format"})
+    return Completion(
+        choices, (), request.stream, envelope, {"images": "prompt", "json_schema": "response_format"}
+    )
 
 
 class TextWriter:

@@ -14,7 +14,7 @@ from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, GenerationError, InputError
 from fastlook._limits import Limits
-from fastlook._media.reading import ImageSource, read_image
+from fastlook._media.reader import ImageSource, read_image
 
 if TYPE_CHECKING:
     from fastlook._engine.model import Model

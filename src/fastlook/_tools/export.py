@@ -18,9 +18,9 @@ from fastlook._models.registry import family_of
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Method, Scheme
 from fastlook._quant.weight import Weight
-from fastlook._tools.answering import answer_examples
 from fastlook._tools.calibration import calibrate
 from fastlook._tools.examples import Example
+from fastlook._tools.exchanges import answer_examples
 from fastlook._tools.folder import new_folder, write_shards
 from fastlook._tools.inventory import Inventory, take_inventory
 from fastlook._tools.passages import Passage, embed_passage, memory_errors_explained

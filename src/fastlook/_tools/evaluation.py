@@ -14,9 +14,9 @@ from fastlook._engine.model import Model
 from fastlook._errors import InputError
 from fastlook._models.registry import family_of
 from fastlook._quant.scheme import Scheme
-from fastlook._tools.answering import Exchange, answer_examples
 from fastlook._tools.builtin_examples import builtin_examples
 from fastlook._tools.examples import Example
+from fastlook._tools.exchanges import Exchange, answer_examples
 from fastlook._tools.passages import embed_passage, memory_errors_explained, run_passage
 from fastlook._tools.progress import progress
 from fastlook._tools.scores import Scores, score

@@ -39,7 +39,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Job:
+class Completion:
     choices: Sequence[Choice]
     images: Sequence[ImageLink]
     stream: bool

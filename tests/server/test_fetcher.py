@@ -11,7 +11,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from fastlook import InputError, LimitError
-from fastlook._server.fetching import ImageFetcher, is_public
+from fastlook._server.fetcher import ImageFetcher, is_public
 from tests.server.harness import CHAT, about, error_of, picture, serving
 
 # One address in two spellings, so that a guard that failed would still reach only these servers.

@@ -18,7 +18,7 @@ from fastlook._media.arrays import from_array, is_array
 from fastlook._media.bounds import check_page, check_pixels
 from fastlook._media.encoded import Encoded, label_of, read_encoded
 from fastlook._media.locks import lock_for
-from fastlook._media.normalizing import normalize
+from fastlook._media.srgb import normalize
 
 if TYPE_CHECKING:
     from torch import Tensor
