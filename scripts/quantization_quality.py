@@ -13,9 +13,10 @@ from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
-from fastlook._engine.loading import load_checkpoint
+from fastlook._engine.model import load_checkpoint
 from fastlook._engine.options import DEFAULT_MODEL
-from fastlook._models.decoder import Decoder, load_decoder
+from fastlook._models.decoder import Decoder
+from fastlook._models.layers.loader import Loader
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear
@@ -79,15 +80,17 @@ def table(name: str) -> Iterator[str]:
     tokens = torch.tensor([token for answer in answers for token in answer])
 
     def run(matrices: dict[str, Tensor]) -> tuple[Decoder, Tensor]:
-        scopes = family.decoder_weights(replace(weights, source=TensorSource(plain | matrices)))
-        decoder = load_decoder(family.decoder, *scopes, Ops(device, torch.float32))
+        changed = replace(weights, source=TensorSource(plain | matrices))
+        (decoder,) = family.load_decoders(Loader(changed, Ops(device, torch.float32)))
         states = [run_passage(decoder, p)[-len(answer) :] for p, answer in zip(judged, answers, strict=True)]
-        return replace(decoder, layers=[]), torch.cat(states)
+        return replace(decoder, blocks=[]), torch.cat(states)
 
     top, states = run(exact)
     expected = top.logits(states)
-    assert isinstance(top.head.weight, Tensor)
-    int8_top = replace(top, head=Linear(make_quantizer(Scheme("int8"))(top.head.weight)))
+    assert top.head and isinstance(top.head.linear.weight, Tensor)
+    int8_top = replace(
+        top, head=top.head._replace(linear=Linear(make_quantizer(Scheme("int8"))(top.head.linear.weight)))
+    )
 
     def row(label: str, bits: float, error: float, states: Tensor) -> str:
         own, with_head = (score([(expected, each.logits(states), tokens)]) for each in (top, int8_top))

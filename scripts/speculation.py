@@ -16,10 +16,10 @@ from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.workload import GREEDY, photos
 from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._runtime.job import Job
-from fastlook._speculation.drafter import NgramDrafter
-from fastlook._speculation.loading import load_with_draft
-from fastlook._speculation.loop import Account
+from fastlook._engine.drafters import NgramDrafter
+from fastlook._engine.model import load_checkpoint
+from fastlook._engine.speculator import Account
+from fastlook._runtime.sequence import Sequence
 
 PHOTOS = ("astronaut.png", "chelsea.png", "coffee.png", "rocket.jpg")
 NOTICE = (
@@ -66,14 +66,14 @@ def acceptance() -> None:
 
 
 class WrongDrafter(NgramDrafter):
-    """Searches for n-grams, then guesses one token of 32,064, which random weights next to never choose."""
+    """Searches for n-grams, then proposes one token of 32,064, which random weights next to never choose."""
 
     active = False
 
-    def guess(self, counts: Mapping[Job, int]) -> dict[Job, list[int]]:
-        return {job: [0] * counts[job] for job in super().guess(counts)}
+    def propose(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        return {sequence: [0] * counts[sequence] for sequence in super().propose(counts)}
 
-    def may_guess(self, job: Job) -> bool:
+    def may_propose(self, sequence: Sequence) -> bool:
         return self.active
 
 
@@ -83,7 +83,9 @@ def cost() -> None:
         checkpoint = replace(open_checkpoint(folder), weights=RandomSource())
         for quantize in (None, "int4"):
             drafter = WrongDrafter()
-            with load_with_draft(checkpoint, drafter, 4, quantize=quantize, context=4096) as model:
+            with load_checkpoint(
+                checkpoint, draft=drafter, speculate=4, quantize=quantize, context=4096
+            ) as model:
                 meter = Meter(model, photos(), tokens=256, runs=1)
                 plain = meter.decode_rate(GREEDY)
                 drafter.active = True

@@ -21,3 +21,20 @@ def interruptible():
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The shape of each step that has come from a CUDA graph."""
+    from fastlook._ops.graphs import GraphPool
+    from fastlook._runtime.batch import Shape
+
+    shapes, run = [], GraphPool.run
+
+    def watched(pool, key, *rest):
+        if isinstance(key, Shape) and pool.find(key):
+            shapes.append(key)
+        return run(pool, key, *rest)
+
+    monkeypatch.setattr(GraphPool, "run", watched)
+    return shapes

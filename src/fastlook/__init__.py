@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from fastlook._engine.streams import AsyncStream, Stream
     from fastlook._load import load
     from fastlook._media.reader import read_image
-    from fastlook._runtime.graphs import GraphRunner
+    from fastlook._runtime.graph_runner import GraphRunner
 
 __all__ = [
     "Answer",
@@ -52,7 +52,7 @@ __all__ = [
 _HOMES = {
     "Answer": "_engine.answer",
     "AsyncStream": "_engine.streams",
-    "GraphRunner": "_runtime.graphs",
+    "GraphRunner": "_runtime.graph_runner",
     "Model": "_engine.model",
     "Piece": "_engine.answer",
     "Stats": "_engine.answer",

@@ -6,13 +6,12 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._bench import chart, figures, on_disk
+from fastlook._bench import bandwidth, chart, figures, on_disk
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._bench.timed_loading import load_timed
 from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._runtime import bandwidth
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import python, run
 from tests.support.full_size import FullSize, tiny_preset

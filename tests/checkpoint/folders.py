@@ -8,9 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 import fastlook
-from fastlook._engine.tracing import trace_logits
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image
+from tests.support.tracing import trace_logits
 
 QUESTION, FORCED = "What is this?", [70, 81, 92, 103]
 IMAGES = [random_image(130, 70)]

@@ -162,11 +162,13 @@ def test_a_checkpoints_python_never_runs(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_opening_imports_no_model_code_and_leaves_transformers_whole():
+def test_the_command_imports_no_model_code_and_leaves_transformers_whole():
     script = """
 import sys
 from pathlib import Path
+from fastlook import _process
 from fastlook._checkpoint.loader import open_checkpoint
+_process.claim()
 for folder in sys.argv[1:]:
     open_checkpoint(folder)
 heavy = {"torchvision", "torch._dynamo", "transformers.modeling_utils", "transformers.processing_utils"}

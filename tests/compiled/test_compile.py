@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._compiled import ops
-from fastlook._engine.tracing import trace_logits
+from fastlook._ops import compiled
 from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
 from tests.support.oracle import random_image
+from tests.support.tracing import trace_logits
 
 EXACT = {"device": "cpu", "dtype": "float32", "context": 2048}
 FORCED = [5, 17, 101, 42]
@@ -21,7 +21,7 @@ def graphs(monkeypatch):
         traced.append(graph)
         return graph
 
-    monkeypatch.setattr(ops, "BACKEND", backend)
+    monkeypatch.setattr(compiled, "BACKEND", backend)
     return traced
 
 
@@ -46,9 +46,9 @@ def assert_compiles_once(folder, graphs, **options):
     with fastlook.load(folder, **EXACT, **options) as plain:
         *expected, expected_logits = results(plain)
     with fastlook.load(folder, compile=True, **EXACT, **options) as model:
-        warmed_up, pages = len(graphs), model._runner.cache.pages
+        warmed_up, size = len(graphs), model.stats().cache_tokens
         *tokens, logits = results(model)
-        assert model._runner.cache.pages > pages
+        assert model.stats().cache_tokens > size
         regions = {getattr(code, "co_name", None) or code.__name__ for code, _ in model._runner.ops._regions}
     assert len(graphs) == warmed_up > 0
     assert tokens == expected
@@ -58,7 +58,16 @@ def assert_compiles_once(folder, graphs, **options):
 
 def test_llava_next_never_recompiles(graphs):
     regions = assert_compiles_once(tiny_checkpoint("llava_next"), graphs)
-    assert regions == {"_embed", "_run_block", "project", "_unpad", "_merge", "_prefill", "_decode", "logits"}
+    assert regions == {
+        "_embed",
+        "_run_block",
+        "project",
+        "_unpad",
+        "_merge",
+        "_prefill",
+        "_decode",
+        "_logits",
+    }
 
 
 def test_windows_of_patches_and_of_tokens_never_recompile(graphs, tmp_path):
@@ -69,6 +78,17 @@ def test_windows_of_patches_and_of_tokens_never_recompile(graphs, tmp_path):
 
 def test_deep_features_and_quantized_weights_never_recompile(graphs):
     assert "Merger" in assert_compiles_once(tiny_checkpoint("qwen3_vl"), graphs, quantize="int8")
+
+
+@pytest.mark.parametrize("draft", ["ngram", "int4"])
+def test_drafts_change_no_answer_and_compile_nothing(graphs, draft):
+    folder, request = tiny_checkpoint("llama"), {"prompt": "ababab", "regex": "(ab[cd]){8}"}
+    with fastlook.load(folder, **EXACT) as plain:
+        expected = plain.generate(**request)
+    with fastlook.load(folder, compile=True, draft=draft, **EXACT) as model:
+        warmed_up, answer = len(graphs), model.generate(**request)
+    assert (answer.token_ids, len(graphs)) == (expected.token_ids, warmed_up)
+    assert answer.acceptance_rate > 0
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

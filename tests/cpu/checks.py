@@ -1,6 +1,6 @@
 import torch
 
-from tests.support.steps import assert_rounds_to
+from tests.support.batches import assert_rounds_to
 
 
 def assert_matches(actual, expected, roundings=2):

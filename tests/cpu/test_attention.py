@@ -4,7 +4,7 @@ import torch
 from fastlook._ops.types import PAGE_SIZE, Attention, Linear, Norm
 from tests.cpu.checks import assert_matches
 from tests.cpu.processors import BF16, FP16, FP32, VARIANTS, cpu_ops
-from tests.support.steps import REFERENCE, make_step, moved
+from tests.support.batches import REFERENCE, make_batch, moved, project_qkv
 
 HIDDEN = 40
 
@@ -15,19 +15,17 @@ def make_attention(ops, heads, kv_heads, head_dim, window, normed):
     norm, q_norm, k_norm = (
         Norm((torch.rand(n) + 0.5).to(ops.dtype), 0.1) for n in (HIDDEN, head_dim, head_dim)
     )
-    rest = (q_norm if normed else None, k_norm if normed else None, heads, kv_heads, head_dim, window)
-    return Attention(norm, ops.prepare(weight), *rest), moved(
-        Attention(norm, Linear(weight), *rest), "cpu", FP32
-    )
+    rest = (heads, kv_heads, head_dim, 0.7 * head_dim**-0.5, window, *((q_norm, k_norm) if normed else ()))
+    return norm, Attention(ops.prepare(weight), *rest), moved(Attention(Linear(weight), *rest), "cpu", FP32)
 
 
-def make_cache(step, pages, sequences, kv_heads, head_dim, dtype):
+def make_cache(batch, pages, sequences, kv_heads, head_dim, dtype):
     """Every slot that no sequence has written holds a NaN."""
     cache = torch.full((pages, 2, kv_heads, PAGE_SIZE, head_dim), torch.nan, dtype=dtype)
     for table, (cached, _) in enumerate(sequences):
         places = torch.arange(cached)
         held = torch.randn(cached, 2, kv_heads, head_dim).to(dtype)
-        cache[step.page_table[table, places // PAGE_SIZE], :, :, places % PAGE_SIZE] = held
+        cache[batch.pages[0][table, places // PAGE_SIZE], :, :, places % PAGE_SIZE] = held
     return cache
 
 
@@ -39,6 +37,7 @@ def make_cache(step, pages, sequences, kv_heads, head_dim, dtype):
         (4, 1, 10, 300, True, BF16, "plain"),
         (2, 2, 128, None, True, FP16, "native"),
         (7, 1, 18, 5, False, FP32, "native"),
+        (2, 1, 256, None, True, BF16, "native"),
     ],
 )
 @pytest.mark.parametrize(
@@ -47,28 +46,32 @@ def make_cache(step, pages, sequences, kv_heads, head_dim, dtype):
 )
 def test_a_step_matches_the_reference(sequences, heads, kv_heads, head_dim, window, normed, dtype, level):
     ops = cpu_ops(dtype, level)
-    attention, wide = make_attention(ops, heads, kv_heads, head_dim, window, normed)
-    step, pages = make_step(sequences, short_run=ops.short_run)
-    cache = make_cache(step, pages, sequences, kv_heads, head_dim, dtype)
-    expected_cache, hidden = moved(cache, "cpu", FP32), torch.randn(len(step.slots), HIDDEN).to(dtype)
-    pairs = head_dim // 2
-    table = ops.rotary_table(step.positions, torch.rand(pairs), torch.arange(pairs) % 3, 1.1)
+    norm, attention, wide = make_attention(ops, heads, kv_heads, head_dim, window, normed)
+    batch, pages = make_batch(sequences, short_run=ops.short_run)
+    cache = make_cache(batch, pages, sequences, kv_heads, head_dim, dtype)
+    expected_cache, hidden = moved(cache, "cpu", FP32), torch.randn(len(batch.slots[0]), HIDDEN).to(dtype)
+    pairs = head_dim // 2 if head_dim < 256 else 32
+    table = ops.rotary_table(batch.positions, torch.rand(pairs), torch.arange(pairs) % 3, 1.1)
 
-    qkv = ops.project_qkv(hidden, attention, table, cache, step)
-    assert_matches(qkv, REFERENCE.project_qkv(hidden.float(), wide, table, expected_cache, step), 3)
+    qkv = project_qkv(ops, hidden, norm, attention, table, cache, batch)
+    assert_matches(
+        qkv,
+        project_qkv(REFERENCE, hidden.float(), moved(norm, "cpu", FP32), wide, table, expected_cache, batch),
+        3,
+    )
     assert torch.equal(cache.isnan(), expected_cache.isnan())
-    written = cache[step.slots // PAGE_SIZE, :, :, step.slots % PAGE_SIZE]
+    written = cache[batch.slots[0] // PAGE_SIZE, :, :, batch.slots[0] % PAGE_SIZE]
     assert torch.equal(written.flatten(1, 2), qkv[:, heads:])
-    expected = REFERENCE.attend(qkv.float(), wide, cache.float(), step)
-    assert_matches(ops.attend(qkv, attention, cache, step), expected)
+    expected = REFERENCE.attend(qkv.float(), wide, cache.float(), batch)
+    assert_matches(ops.attend(qkv, attention, cache, batch), expected)
 
 
 def test_padding_rows_attend_to_nothing():
     ops = cpu_ops(BF16)
-    attention, _ = make_attention(ops, 9, 3, 64, None, False)
-    step, pages = make_step([(20, 1)], padding=2)
-    cache = make_cache(step, pages, [(21, 0)], 3, 64, BF16)
-    out = ops.attend(torch.randn(3, 15, 64).to(BF16), attention, cache, step)
+    _, attention, _ = make_attention(ops, 9, 3, 64, None, False)
+    batch, pages = make_batch([(20, 1)], padding=2)
+    cache = make_cache(batch, pages, [(21, 0)], 3, 64, BF16)
+    out = ops.attend(torch.randn(3, 15, 64).to(BF16), attention, cache, batch)
     assert out[0].any() and not out[1:].any()
 
 

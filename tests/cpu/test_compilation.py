@@ -4,22 +4,22 @@ import torch
 from fastlook._errors import FastlookWarning
 from fastlook._kernels.cpu import compiler
 from fastlook._kernels.cpu.block_attention import BlockAttention
+from fastlook._kernels.cpu.matmul import Matmul
 from fastlook._kernels.cpu.matrix import Layout, Unpack
 from fastlook._kernels.cpu.paged_attention import PagedAttention
 from fastlook._kernels.cpu.processor import Processor
-from fastlook._kernels.cpu.product import Product
 from fastlook._kernels.cpu.rowwise import Activate, RmsNorm, RotateAndCache
 from tests.cpu.checks import assert_matches
 from tests.cpu.processors import FP32, cpu_ops
-from tests.support.steps import REFERENCE
+from tests.support.batches import REFERENCE
 
 KERNELS = [
-    Product(Layout("int4", 30, 200, 64), "i16", "gate", 1e-5, True, True),
-    Product(Layout("fp8", 30, 70, 70), "half", "add", None, False, False),
+    Matmul(Layout("int4", 30, 200, 64), "i16", "silu", 1e-5, True, True),
+    Matmul(Layout("fp8", 30, 70, 70), "half", "add", None, False, False),
     Unpack(Layout("int8", 30, 70, 32), "i16"),
-    PagedAttention("half", 4, 2, 24, 16, 100),
-    BlockAttention("i16", 4, 2, 24, True, False),
-    RotateAndCache("half", 4, 2, 24, 16, 1e-6),
+    PagedAttention("half", 4, 2, 24, 16, 100, 0.2),
+    BlockAttention("i16", 4, 2, 24, 0.2, True, False),
+    RotateAndCache("half", 4, 2, 24, 16, 12, 1e-6),
     RmsNorm("half", 70, 1e-5),
     Activate("half", 70, "gelu_tanh"),
 ]

@@ -4,7 +4,7 @@ import torch
 from fastlook._ops.types import Norm
 from tests.cpu.checks import assert_matches
 from tests.cpu.processors import BF16, FP32, VARIANTS, cpu_ops
-from tests.support.steps import REFERENCE, moved
+from tests.support.batches import REFERENCE, moved
 
 
 @pytest.mark.parametrize(("dtype", "level"), VARIANTS)
@@ -13,8 +13,8 @@ def test_norms_and_activations_match_the_reference(dtype, level):
     x = (torch.randn(67, 140) * 3).to(dtype)[:, ::2]
     norm = Norm(torch.randn(70).to(dtype), 0.5)
     assert_matches(ops.rms_norm(x, norm), REFERENCE.rms_norm(x.float(), moved(norm, "cpu", FP32)))
-    assert_matches(ops.gate(x), REFERENCE.gate(x.float()))
     for activation in ("silu", "gelu", "gelu_tanh", "quick_gelu"):
+        assert_matches(ops.gate(x, activation), REFERENCE.gate(x.float(), activation))
         assert_matches(ops.activate(x.clone(), activation), REFERENCE.activate(x.float(), activation))
 
 

@@ -5,7 +5,7 @@ import torch
 
 from fastlook._ops.reference_sampling import SETTINGS
 from tests.cpu.processors import BF16, cpu_ops
-from tests.support.steps import REFERENCE
+from tests.support.batches import REFERENCE
 
 
 def as_tensor(rows):

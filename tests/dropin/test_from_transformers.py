@@ -3,11 +3,11 @@ import torch
 import transformers
 
 import fastlook
-from fastlook._engine.tracing import trace_logits
 from fastlook._quant.concat import stack_dense
 from tests.dropin.in_memory import QUESTION, fresh, own_logits, storages
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.tracing import trace_logits
 
 FORCED = [5, 17, 101, 42]
 
@@ -41,7 +41,7 @@ def test_every_matrix_is_shared_with_the_model(family):
     model, processor = fresh(family)
     size = sum(storages(list(model.parameters())).values())
     with fastlook.from_transformers(model, processor) as fast:
-        engine = storages([fast._runner.decoder, fast._runner.features._encoder])
+        engine = storages([fast._runner.decoder, fast._runner.media.encode])
     assert sum(storages(list(model.parameters())).values()) == size
     unused = ("encoder.layers.2.",) if family == "llava_next" else ()  # past the layer that LLaVA reads
     matrices = {

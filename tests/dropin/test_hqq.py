@@ -5,9 +5,9 @@ import torch
 
 import fastlook
 from fastlook._dropin.hqq import Int4Linear, is_hqq
-from fastlook._engine.tracing import trace_logits
 from tests.dropin.in_memory import QUESTION, fresh, own_logits, storages
 from tests.support.oracle import random_image
+from tests.support.tracing import trace_logits
 
 hqq = pytest.importorskip("hqq.core.quantize")
 
@@ -39,7 +39,7 @@ def test_layers_are_replaced_and_both_models_compute_what_hqq_did(family, settin
     for _ in range(2):  # the second time finds them replaced
         with fastlook.from_transformers(model, processor) as fast:
             logits = trace_logits(fast, QUESTION, images, forced=[0])[0]
-            shared = storages([layer.linears for layer in fast._runner.decoder.layers])
+            shared = storages([layer.linears for layer in fast._runner.decoder.blocks])
         torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
         torch.testing.assert_close(own_logits(model, family, images), expected, atol=1e-3, rtol=0)
         new = [module for module in layers.modules() if isinstance(module, Int4Linear)]

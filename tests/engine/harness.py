@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
-from fastlook._engine.loading import load_checkpoint
+from fastlook._engine.model import load_checkpoint
 from fastlook._runtime import memory
 from tests.support.checkpoints import opened, tiny_tokenizer
 
@@ -18,7 +18,8 @@ tokenizer = functools.cache(tiny_tokenizer)
 def load(family="llava", *, runs_ahead=False, checkpoint=None, plan=None, **options):
     """`checkpoint` and `plan` change fields of the Checkpoint and the MemoryPlan."""
     planner = memory.plan_memory
-    with mock.patch.object(memory, "plan_memory", lambda *a, **k: replace(planner(*a, **k), **plan or {})):
+    plan = {name: (value,) if name.endswith("_pages") else value for name, value in (plan or {}).items()}
+    with mock.patch.object(memory, "plan_memory", lambda *a, **k: replace(planner(*a, **k), **plan)):
         changed = replace(opened(family), **checkpoint or {})
         model = load_checkpoint(changed, device="cpu", **{"dtype": "float32", **options})
     model._runner.runs_ahead = runs_ahead
@@ -29,7 +30,7 @@ def load(family="llava", *, runs_ahead=False, checkpoint=None, plan=None, **opti
 def paused(model):
     """Holds the engine between two turns, once it has read all that was sent before."""
     arrived, released = threading.Event(), threading.Event()
-    model._worker._inbox.put(lambda loop: (arrived.set(), released.wait(PATIENCE)))
+    model._worker.call(lambda engine: (arrived.set(), released.wait(PATIENCE)))
     try:
         assert arrived.wait(PATIENCE)
         yield

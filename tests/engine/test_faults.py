@@ -12,7 +12,8 @@ import torch
 
 from fastlook import GenerationError, InputError
 from fastlook._prompt.grammar import Grammar
-from fastlook._runtime import runner
+from fastlook._runtime import memory
+from fastlook._runtime.sampler import StepOutput
 from tests.engine.harness import (
     ENDLESS,
     PATIENCE,
@@ -55,6 +56,14 @@ def exhaust_python(*_):
     raise MemoryError
 
 
+def encoding_to(value):
+    def encode(pictures):
+        yield 0
+        return [torch.tensor(value)] * len(pictures)
+
+    return encode
+
+
 def assert_fails_alone(model, bad, expected, message):
     streams = begin_together(model, [*GOOD[:3], bad, *GOOD[3:]])
     with pytest.raises(GenerationError, match=message):
@@ -67,7 +76,7 @@ def test_running_out_of_memory_fails_one_request_and_the_next_works(model, expec
     wanted = alone(model, PICTURED).token_ids
     model.clear_caches()
     with monkeypatch.context() as patch:
-        patch.setattr(model._runner.features, "encode", exhaust)
+        patch.setattr(model._runner.media, "encode", exhaust)
         assert_fails_alone(model, PICTURED, expected, "ran out of memory on cpu.*max_image_tokens")
     assert model.generate(**PICTURED).token_ids == wanted
 
@@ -89,10 +98,10 @@ def test_a_step_that_fails_once_loses_nothing(model, expected, operation, step, 
 
 
 def test_tokens_that_never_reach_the_host_are_computed_again(expected, monkeypatch):
-    real, calls = runner.sampler.Samples.tokens, iter(range(10**6))
+    real, calls = StepOutput.results, iter(range(10**6))
     monkeypatch.setattr(
-        runner.sampler.Samples,
-        "tokens",
+        StepOutput,
+        "results",
         lambda samples: exhaust_python() if next(calls) == 3 else real(samples),
     )
     with load(runs_ahead=True) as model, ThreadPoolExecutor(1) as pool:
@@ -113,7 +122,7 @@ def test_a_cache_that_cannot_grow_fails_only_what_cannot_fit(runs_ahead, expecte
 
 def test_the_engine_outlives_a_failure_to_set_working_memory_aside(runs_ahead, expected, monkeypatch):
     with load(runs_ahead=runs_ahead, plan={"first_pages": 2}) as model:
-        monkeypatch.setattr(runner, "reserve_working_memory", exhaust_the_gpu)
+        monkeypatch.setattr(memory, "reserve_working_memory", exhaust_the_gpu)
         assert tokens_of(together(model, GOOD)) == expected
 
 
@@ -124,7 +133,7 @@ def test_logits_that_are_not_finite_fail_one_request_and_poison_no_cache(
     wanted = alone(model, PICTURED).token_ids
     model.clear_caches()
     with monkeypatch.context() as patch:
-        patch.setattr(model._runner.features, "encode", lambda *_: torch.tensor(poison))
+        patch.setattr(model._runner.media, "encode", encoding_to(poison))
         assert_fails_alone(model, PICTURED, expected, "not finite")
     assert model.generate(**PICTURED).token_ids == wanted
     assert tokens_of(together(model, GOOD)) == expected  # on pages that held NaNs
@@ -132,7 +141,7 @@ def test_logits_that_are_not_finite_fail_one_request_and_poison_no_cache(
 
 def test_an_overflow_in_float16_names_the_remedy(monkeypatch):
     with load(dtype="float16") as model:
-        monkeypatch.setattr(model._runner.features, "encode", lambda *_: torch.tensor(1e6))
+        monkeypatch.setattr(model._runner.media, "encode", encoding_to(1e6))
         with pytest.raises(GenerationError, match='dtype="bfloat16"'):
             model.generate(**PICTURED, temperature=1, top_p=0.5, logprobs=2)
 
@@ -175,14 +184,14 @@ def test_ctrl_c_stops_the_request_and_the_next_works(model, expected, many, monk
 
 def watch_memory(model):
     held = model._runner
-    tensors = (held.decoder.embedding, held.decoder.layers[0].down.weight, held.cache.layers[0])
+    tensors = (held.decoder.embedding, held.decoder.blocks[0].ffn.down.weight, held.cache.layers[0])
     pictures = (entry.picture.pixels for entry in model._prompts.pictures._recent.values())
-    return [weakref.ref(each) for each in (*tensors, *held.features._kept.values(), *pictures)]
+    return [weakref.ref(each) for each in (*tensors, *held.media._kept.values(), *pictures)]
 
 
 def test_a_dead_engine_fails_every_request_and_says_why(runs_ahead, monkeypatch, caplog):
     with load(runs_ahead=runs_ahead) as model:
-        monkeypatch.setattr(model._worker.loop._scheduler, "schedule", lambda: 1 / 0)
+        monkeypatch.setattr(model._worker.engine.scheduler, "schedule", lambda _: 1 / 0)
         for stream in begin_together(model, GOOD):
             with pytest.raises(GenerationError, match="engine stopped: ZeroDivisionError"):
                 next(stream)
@@ -200,12 +209,12 @@ def test_closing_fails_what_runs_and_gives_the_memory_back(runs_ahead, tmp_path,
         read, unread = (model.stream("Hi", [photo], **ENDLESS) for _ in range(2))
         next(read)
         with paused(model):
-            memory = watch_memory(model)
+            watched = watch_memory(model)
     assert isinstance(kept_error.value.__cause__, ValueError)
     with pytest.raises(GenerationError, match="closed"):
         list(read)
     unread.close()
-    assert [ref() is None for ref in memory] == [True] * 5
+    assert [ref() is None for ref in watched] == [True] * 5
     with pytest.raises(GenerationError, match="closed"):
         model.generate("Hi")
     model.close()
@@ -222,23 +231,23 @@ def chained_failure():
 
 def test_a_dropped_model_lasts_as_long_as_its_streams(runs_ahead):
     model = load(runs_ahead=runs_ahead)
-    memory, thread, stream = watch_memory(model), model._worker._thread, model.stream(**GOOD[0])
+    watched, thread, stream = watch_memory(model), model._worker._thread, model.stream(**GOOD[0])
     del model
     assert len(answer_of(stream).token_ids) == 12
     thread.join(PATIENCE)
     gc.collect()
-    assert [ref() is None for ref in memory] == [True] * 3
+    assert [ref() is None for ref in watched] == [True] * 3
 
 
 def test_an_idle_model_keeps_nothing_of_its_requests(model, monkeypatch):
     real, seen = model._worker.submit, []
-    monkeypatch.setattr(model._worker, "submit", lambda r: (seen.append(weakref.ref(r.job)), real(r)))
+    monkeypatch.setattr(model._worker, "submit", lambda r: (seen.append(weakref.ref(r.sequence)), real(r)))
     gc.disable()  # a cycle would keep images for as long as the collector pleases
     try:
         model.generate(**PICTURED, regex="a{3}", logprobs=1, repetition_penalty=2)
         model.stream(**PICTURED).close()
         settled_stats(model)
-        while not model._worker.loop.idle:  # a step may still be in flight
+        while not model._worker.engine.idle:  # a step may still be in flight
             time.sleep(0.01)
         settled_stats(model)
         assert [ref() for ref in seen] == [None, None]

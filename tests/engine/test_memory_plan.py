@@ -5,7 +5,7 @@ import pytest
 
 import fastlook
 from fastlook import InputError, LoadError
-from fastlook._engine.loading import _CHUNK_SIZES
+from fastlook._engine.builder import CHUNK_SIZES
 from fastlook._models.registry import family_of
 from fastlook._quant.scheme import Scheme
 from fastlook._runtime import memory
@@ -33,7 +33,7 @@ def plan(gib, preset="llava-next-7b", *, context=None, quantize=None, fill=True)
         context=context,
         allowed=int(gib * GIB),
         overhead=OVERHEAD,
-        chunk_sizes=_CHUNK_SIZES["cuda"],
+        chunk_sizes=CHUNK_SIZES["cuda"],
         fill=fill,
         reads_host_memory=True,
     )
@@ -42,7 +42,7 @@ def plan(gib, preset="llava-next-7b", *, context=None, quantize=None, fill=True)
 def planned_bytes(planned, preset="llava-next-7b"):
     table = 32064 * 4096 * 2 if planned.embedding_on_host else 0
     weights = memory.weight_bytes(family(preset), 2) - table
-    return OVERHEAD + weights + planned.working_bytes + planned.max_pages * 16 * SIZES[preset][1]
+    return OVERHEAD + weights + planned.working_bytes + planned.max_pages[0] * 16 * SIZES[preset][1]
 
 
 @pytest.mark.parametrize("preset", SIZES)
@@ -54,7 +54,7 @@ def test_weights_are_counted_as_transformers_counts_them(preset):
 
 def test_the_reference_model_fits_a_16_gb_card_in_float16():
     planned = plan(15.5, context=4096)
-    assert planned.context == 4096 <= (planned.max_pages - 1) * 16
+    assert planned.context == 4096 <= (planned.max_pages[0] - 1) * 16
     assert 15.5 * GIB - 16 * SIZES["llava-next-7b"][1] < planned_bytes(planned) <= 15.5 * GIB
 
 
@@ -73,14 +73,14 @@ def test_quantized_models_fit_their_targets(quantize, gib):
 def test_a_plan_holds_its_context_within_its_memory(gib, fill):
     planned = plan(gib, fill=fill)
     assert planned_bytes(planned) <= gib * GIB
-    assert (planned.max_pages - 1) * 16 >= planned.context
+    assert (planned.max_pages[0] - 1) * 16 >= planned.context
     assert planned.first_pages == planned.max_pages if fill else planned.first_pages <= planned.max_pages
 
 
 def test_the_default_leaves_most_of_a_large_card_alone():
     planned = plan(80, fill=False)
     assert (planned.context, planned.chunk_rows, planned.embedding_on_host) == (32768, 3072, False)
-    assert planned.first_pages == 1025 and planned.max_pages > 28_000
+    assert planned.first_pages == (1025,) and planned.max_pages[0] > 28_000
 
 
 def test_a_refusal_gives_the_numbers_and_options_that_do_fit():

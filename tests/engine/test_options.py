@@ -16,7 +16,7 @@ import transformers
 import fastlook
 from fastlook import InputError
 from fastlook._engine.options import Options
-from fastlook._runtime.penalties import Penalties
+from fastlook._runtime.sampling import Penalties
 from tests.engine.harness import answer_of, load, together, tokenizer, tokens_of
 from tests.support.checkpoints import EOS, VOCAB_SIZE, tiny_checkpoint, token_id
 from tests.support.oracle import reference_inputs, reference_logits, reference_model

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fastlook._runtime import job, sampler
-from fastlook._runtime.kv_cache import KVCache
+from fastlook._runtime import sequence
+from fastlook._runtime.cache import Cache
+from fastlook._runtime.runner import Runner
 from tests.engine.harness import (
     alone,
     answer_of,
@@ -118,9 +119,9 @@ def test_joining_and_leaving_at_any_step(runs_ahead):
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
-        (job, "_cache_identity", lambda real: lambda prompt: list(prompt.token_ids)),
-        (sampler, "sample", lambda real: lambda logits, jobs, ops: forget_rows(real(logits, jobs, ops))),
-        (KVCache, "grow", lambda real: lambda cache, wanted: (real(cache, wanted), cache.layers[0].zero_())),
+        (sequence, "_cache_identity", lambda real: lambda prompt: list(prompt.token_ids)),
+        (Runner, "sample", lambda real: lambda *given: forget_rows(real(*given))),
+        (Cache, "resize", lambda real: lambda cache, *size: (real(cache, *size), cache.layers[0].zero_())),
     ],
     ids=["images share a name", "an unseen token comes from another row", "growing loses a layer"],
 )
@@ -130,10 +131,10 @@ def test_a_planted_fault_changes_the_tokens(owner, name, fault, monkeypatch):
     assert crowded("llava_next", runs_ahead=True) != right
 
 
-def forget_rows(samples):
-    for each in samples.jobs:
+def forget_rows(output):
+    for each in output.sequences:
         each.sampled_row = 0
-    return samples
+    return output
 
 
 BYTES = np.random.default_rng(0).bytes(6 * 4 * 3)

@@ -6,20 +6,21 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._engine.tracing import trace_logits
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.tracing import trace_logits
 
 pytestmark = pytest.mark.gpu
 
 
-def test_reference_operations_run_inside_graphs():
+def test_reference_operations_run_inside_graphs(replayed):
     folder, images, forced = tiny_checkpoint("llava_next"), [random_image(150, 90)], list(range(40, 60))
     with pytest.warns(fastlook.FastlookWarning, match="slower"):
         model = fastlook.load(folder, device="cuda", dtype="float32")
     with model:
+        replayed.clear()
         actual = trace_logits(model, "What?", images, forced=forced)
-        assert len(model._runner._graphs) == 1
+        assert len(replayed) == len(forced) - 1
         torch.testing.assert_close(
             actual, reference_logits(folder, "What?", images, forced=forced), atol=1e-3, rtol=0
         )
@@ -38,6 +39,31 @@ def test_the_cache_grows_under_running_graphs():
         assert all(list(stream) and stream.answer for stream in beside)
         assert model.stats().cache_tokens > size
         assert (actual - expected).norm() / expected.norm() < 0.01
+        model.clear_caches()
+        assert model.stats().cache_tokens == size
+        assert (trace_logits(model, "Go on", forced=forced) - expected).norm() / expected.norm() < 0.01
+
+
+def test_no_capture_can_fail_the_callers_cuda_calls():
+    """Any capture would: of a new batch size, of a number of tiles, or after the cache has grown."""
+    requests = [
+        {
+            "prompt": "a" * n,
+            "images": [random_image(30 + 20 * n, 90)],
+            "max_tokens": 2 + n,
+            "ignore_eos": True,
+        }
+        for n in range(40)
+    ]
+    with (
+        fastlook.load(tiny_checkpoint("llava_next"), dtype="float16", context=512) as model,
+        ThreadPoolExecutor() as pool,
+    ):
+        size, answers = model.stats().cache_tokens, pool.submit(model.generate_many, requests)
+        while not answers.done():
+            torch.rand(4, device="cuda")
+            torch.cuda.synchronize()
+        assert len(answers.result()) == 40 and model.stats().cache_tokens > size
 
 
 def test_closing_gives_the_memory_back():

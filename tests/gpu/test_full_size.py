@@ -3,23 +3,22 @@
 import random
 from dataclasses import replace
 from functools import cache
+from itertools import islice
 
 import pytest
 import torch
 
 from fastlook._bench.workload import photos
-from fastlook._engine.streams import Stream, final_answer
-from fastlook._engine.tracing import trace_logits
+from fastlook._engine.drafters import NgramDrafter
+from fastlook._engine.streams import final_answer
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._models.families import llava_next
 from fastlook._ops.cuda import CudaOps
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
-from fastlook._runtime.job import Trace
-from fastlook._speculation.drafter import NgramDrafter
-from fastlook._speculation.loading import load_with_draft
 from tests.support.full_size import FullSize, logits_error
 from tests.support.oracle import random_image
+from tests.support.tracing import start_trace, trace_logits
 
 pytestmark = pytest.mark.gpu
 LOOPED = 1000
@@ -78,7 +77,7 @@ def test_logits_and_planted_faults(model, monkeypatch):
         def shifted(*arguments, **options):
             prompt = build(*arguments, **options)
             positions = prompt.positions.copy()
-            positions[:, prompt.images[0].rows[-1] + 1 :] += 1
+            positions[:, prompt.media[0].rows[-1] + 1 :] += 1
             return replace(prompt, positions=positions)
 
         patch.setattr(model._prompts, "build", shifted)
@@ -93,9 +92,9 @@ def test_logits_and_planted_faults(model, monkeypatch):
         kv = model._runner.cache
         record = kv.record_pages
 
-        def dropped(sequence):
-            record(sequence)
-            kv.page_table[sequence.table, 70] = sequence.pages[71]
+        def dropped(updates):
+            record(updates)
+            kv.page_tables[0, updates[0][1], 70] = kv.page_tables[0, updates[0][1], 71]
 
         patch.setattr(kv, "record_pages", dropped)
         assert not judge.passes(judge.engine_logits(model))
@@ -110,13 +109,13 @@ def test_cached_and_batched_requests_match(model):
 
     for others in (2, 20):
         model.clear_caches()
-        images, trace = photos(), Trace(judge.forced)
+        images = photos()
         next(images)
         beside = [
             model.stream("And this?", [next(images)], max_tokens=200, ignore_eos=True) for _ in range(others)
         ]
-        options = {"max_tokens": len(judge.forced), "ignore_eos": True}
-        final_answer(Stream(model._starter(judge.question, [judge.photo], options, trace=trace)))
+        stream, trace = start_trace(model, judge.question, [judge.photo], judge.forced)
+        final_answer(stream)
         assert model.stats().running == len(beside)
         assert judge.passes(torch.stack(trace.logits))
         for stream in beside:
@@ -158,6 +157,18 @@ def test_mixed_requests_compile_nothing_and_leave_no_trace(model):
     assert first() == expected
 
 
+def test_forty_chats_keep_their_prefixes_and_the_memory_comes_back():
+    with judge_of().load() as model:
+        pictures, free = list(islice(photos(), 40)), torch.cuda.mem_get_info()[0]
+        firsts = [model.generate("What is this?", [each], max_tokens=2) for each in pictures]
+        for first, each in zip(firsts, pictures, strict=True):
+            again = model.generate("What is this?", [each], max_tokens=2)
+            assert again.cached_tokens == (first.prompt_tokens - 1) // 16 * 16
+        assert torch.cuda.mem_get_info()[0] < free - 2**33
+        model.clear_caches()
+        assert torch.cuda.mem_get_info()[0] > free - 2**29
+
+
 def without_pdl(device, dtype):
     return CudaOps(device, dtype, Launcher(Card.of(device), device, dtype, pdl=False))
 
@@ -180,20 +191,20 @@ def test_quantized_logits(quantize):
 class Looping(NgramDrafter):
     """Knows that the answer is one token over and over, and gets every seventh place wrong."""
 
-    def may_guess(self, job):
+    def may_propose(self, sequence):
         return True
 
-    def guess(self, counts):
+    def propose(self, counts):
         return {
-            job: [LOOPED + ((job.generated + at) % 7 == 0) for at in range(count)]
-            for job, count in counts.items()
+            sequence: [LOOPED + ((sequence.generated + at) % 7 == 0) for at in range(count)]
+            for sequence, count in counts.items()
         }
 
 
 def test_drafts_that_run_ahead_leave_the_logits_of_plain_steps():
     judge = judge_of(quantize="int4")
     options = {"max_tokens": 64, "temperature": 0, "logit_bias": {LOOPED: 100}, "logprobs": 0}
-    with load_with_draft(judge.checkpoint(), Looping(), quantize="int4", context=4096) as model:
+    with judge.load(draft=Looping(), quantize="int4", context=4096) as model:
         answer = model.generate(judge.question, [judge.photo], **options)
         plain = trace_logits(model, judge.question, [judge.photo], forced=answer.token_ids)
     assert 0.2 < answer.acceptance_rate < 1

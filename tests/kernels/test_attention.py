@@ -5,31 +5,45 @@ from fastlook._kernels.attention import PagedAttention
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._ops.types import PAGE_SIZE, Attention, Linear
-from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, attention_kernels, make_step, moved
+from tests.support.batches import (
+    BF16,
+    FP16,
+    REFERENCE,
+    assert_rounds_to,
+    attention_kernels,
+    make_batch,
+    moved,
+)
+
+GAIN = 0.8  # on the usual scale of the scores
 
 
 def attention_of(heads, kv_heads, head_dim, window, kind=Format.DENSE):
-    return Attention(None, Linear(Matrix(kind, 0, 0, None)), None, None, heads, kv_heads, head_dim, window)
+    return Attention(
+        Linear(Matrix(kind, 0, 0, None)), heads, kv_heads, head_dim, GAIN * head_dim**-0.5, window
+    )
 
 
-def by_definition(queries, cache, step, window):
+def by_definition(queries, cache, batch, window):
     out = []
-    for query, length, table in zip(queries, step.lengths.tolist(), step.tables.tolist(), strict=False):
+    for query, length, table in zip(queries, batch.lengths.tolist(), batch.tables.tolist(), strict=False):
         places = torch.arange(max(0, length - (window or length)), length)
-        keys, values = cache[step.page_table[table][places // PAGE_SIZE], :, :, places % PAGE_SIZE].unbind(1)
+        keys, values = cache[batch.pages[0][table][places // PAGE_SIZE], :, :, places % PAGE_SIZE].unbind(1)
         grouped = query.unflatten(0, (keys.shape[1], -1))
-        weights = (torch.einsum("kgd,nkd->kgn", grouped, keys) / query.shape[-1] ** 0.5).softmax(-1)
+        weights = (torch.einsum("kgd,nkd->kgn", grouped, keys) * GAIN / query.shape[-1] ** 0.5).softmax(-1)
         out.append(torch.einsum("kgn,nkd->kgd", weights, values).flatten())
     return torch.stack(out)
 
 
-def filled_cache(step, pages, kv_heads, head_dim, dtype):
-    """Random where a sequence has keys, and NaN everywhere else."""
+def filled_cache(batch, pages, kv_heads, head_dim, dtype, window=None):
+    """Random where a sequence has keys, and NaN everywhere else, as in the pages behind its window."""
     cache = torch.full((pages, 2, kv_heads, PAGE_SIZE, head_dim), torch.nan)
-    for table in step.tables.unique():
-        places = torch.arange(step.lengths[step.tables == table].max())
+    for table in batch.tables.unique():
+        own = batch.lengths[(batch.tables == table) & (batch.lengths > 0)]
+        first = max(own.min() - window, 0) // PAGE_SIZE * PAGE_SIZE if window else 0
+        places = torch.arange(first, own.max())
         held = torch.randn(len(places), 2, kv_heads, head_dim).to(dtype).float()
-        cache[step.page_table[table][places // PAGE_SIZE], :, :, places % PAGE_SIZE] = held
+        cache[batch.pages[0][table][places // PAGE_SIZE], :, :, places % PAGE_SIZE] = held
     return cache
 
 
@@ -54,6 +68,10 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
         (BF16, 6, 2, 32, 30, [(40, 1), (0, 70), (21, 66)]),
         (BF16, 4, 2, 128, None, [(40, 1), (0, 150), (85, 66)]),
         (FP16, 2, 1, 64, 90, [(230, 140)]),
+        (BF16, 2, 1, 256, 100, [(140, 1), (130, 70)]),
+        (BF16, 4, 1, 256, None, [(70, 9)]),
+        (BF16, 2, 1, 512, None, [(40, 2), (70, 66)]),
+        (FP16, 4, 1, 512, None, [(70, 9)]),
         pytest.param(BF16, 32, 8, 128, None, [(2500, 1)], marks=pytest.mark.gpu),
         pytest.param(BF16, 32, 8, 128, None, [(2500, 5)], marks=pytest.mark.gpu),
         pytest.param(BF16, 32, 8, 128, None, [(2336, 33)], marks=pytest.mark.gpu),
@@ -68,32 +86,34 @@ def filled_cache(step, pages, kv_heads, head_dim, dtype):
 def test_attention_over_pages(fast_ops, dtype, heads, kv_heads, head_dim, window, sequences):
     ops = fast_ops(dtype)
     has_long_runs = any(new > ops.short_run for _, new in sequences)
-    step, pages = make_step(
+    batch, pages = make_batch(
         sequences, padding=0 if has_long_runs or sum(new for _, new in sequences) == 1 else 2
     )
-    cache = filled_cache(step, pages, kv_heads, head_dim, dtype)
-    queries = (2 * torch.randn(len(step.slots), heads, head_dim)).to(dtype).float()
+    cache = filled_cache(batch, pages, kv_heads, head_dim, dtype, window)
+    queries = (2 * torch.randn(len(batch.slots[0]), heads, head_dim)).to(dtype).float()
     qkv = torch.cat(
-        (queries, cache[step.slots // PAGE_SIZE, :, :, step.slots % PAGE_SIZE].flatten(1, 2)), dim=1
+        (queries, cache[batch.slots[0] // PAGE_SIZE, :, :, batch.slots[0] % PAGE_SIZE].flatten(1, 2)), dim=1
     )
     attention = attention_of(heads, kv_heads, head_dim, window)
     rows = sum(new for _, new in sequences)
-    expected = by_definition(queries[:rows], cache, step, window)
+    expected = by_definition(queries[:rows], cache, batch, window)
 
     torch.testing.assert_close(
-        REFERENCE.attend(qkv, attention, cache, step)[:rows], expected, atol=1e-4, rtol=0
+        REFERENCE.attend(qkv, attention, cache, batch)[:rows], expected, atol=1e-4, rtol=0
     )
-    inputs = [moved(value, ops.device, dtype) for value in (qkv, attention, cache, step)]
+    inputs = [moved(value, ops.device, dtype) for value in (qkv, attention, cache, batch)]
     for _ in range(2):  # the second call finds the first one's scratch memory
         assert_rounds_to(ops.attend(*inputs)[:rows], expected, dtype)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(32, 8, 128), (28, 4, 128), (32, 32, 128), (16, 8, 128), (9, 3, 64)])
+@pytest.mark.parametrize(
+    "shape", [(32, 8, 128), (28, 4, 128), (32, 32, 128), (16, 8, 128), (9, 3, 64), (16, 4, 256), (8, 2, 512)]
+)
 @pytest.mark.parametrize(("dtype", "window"), [(BF16, None), (FP16, None), (BF16, 1200), (FP16, 1200)])
 def test_turns_and_prompts_at_the_shapes_of_real_models(fast_ops, dtype, shape, window):
     """Each shape is compiled anew, and the emulator cannot show a fault of the compiler."""
-    for run in (1300, 9), (1150, 70):
+    for run in (1300, 1), (1300, 9), (1150, 70):
         test_attention_over_pages(fast_ops, dtype, *shape, window, [run])
 
 
@@ -126,11 +146,11 @@ def test_attention_within_tiles(fast_ops, dtype, tiles, rows, head_dim):
 def test_blocks_merge_their_parts_and_leave_the_mailboxes_empty(fast_ops, multiprocessors, rows):
     ops, attention = fast_ops(BF16), attention_of(4, 1, 32, None, Format.INT4)
     ops.launcher.card = ops.launcher.card._replace(multiprocessors=multiprocessors)
-    step, pages = make_step([(3300, rows)])
-    cache = filled_cache(step, pages, 1, 32, BF16)
+    batch, pages = make_batch([(3300, rows)])
+    cache = filled_cache(batch, pages, 1, 32, BF16)
     queries = (2 * torch.randn(rows, 4, 32)).bfloat16().float()
-    actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, step)))
-    assert_rounds_to(actual, by_definition(queries, cache, step, None), BF16)
+    actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, batch)))
+    assert_rounds_to(actual, by_definition(queries, cache, batch, None), BF16)
     assert not any(paged._mailboxes.any() for paged in ops._paged.values())
 
 
@@ -140,6 +160,8 @@ def test_no_more_blocks_wait_for_one_another_than_a_small_card_can_hold():
             self.splits = splits
 
     launcher = Recorder(Card(86, 10, 100 * 1024), torch.device("cpu"), FP16, pdl=False)
-    queries, (step, _) = torch.empty(2, 12, 128), make_step([(2000, 1), (2000, 1)])
-    PagedAttention(launcher, 12, 2, 128)(queries, None, *step[2:6], None, False, queries)
+    queries, (batch, _) = torch.empty(2, 12, 128), make_batch([(2000, 1), (2000, 1)])
+    PagedAttention(launcher, 12, 2, 128)(
+        queries, None, batch.lengths, batch.cached, batch.tables, batch.pages[0], None, 1.0, False, queries
+    )
     assert launcher.splits == 10

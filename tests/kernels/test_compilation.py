@@ -10,11 +10,11 @@ from fastlook._errors import FastlookWarning
 from fastlook._kernels import compiler, flash
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.launcher import Card, Launcher
-from fastlook._kernels.linear import Epilogue, Heads, plan_product
+from fastlook._kernels.linear import Epilogue, Fusion, plan_linear
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source, _rotate_kernel, _rows_kernel
 from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
-from tests.support.steps import attention_kernels
+from tests.support.batches import attention_kernels
 
 pytest.importorskip("cuda.bindings")
 
@@ -39,13 +39,17 @@ PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogu
 def test_every_source_compiles(card):
     dtype = torch.float16 if card.architecture in (75, 89) else torch.bfloat16
     launcher = Launcher(card, torch.device("cpu"), dtype, pdl=card.architecture >= 90)
-    kernels = [plan_product(card, *each, False, Heads(32, 8, 128)).kernel for each in PRODUCTS]
-    kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, True)]
+    kernels = [
+        plan_linear(card, matrix, rows, Fusion(epilogue, "gelu_tanh", 32, 8, 128), norm, False).kernel
+        for matrix, rows, epilogue, norm in PRODUCTS
+    ]
+    kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, 16, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
     programs += [Program.of("unpack.cu", FORMAT=Format.INT4, K=4096, GROUP=128)]
     if flash.serves(card, 128):
         programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
+        programs += [flash._kernel(8, 2, 512, True).program]
         programs += [flash._split_kernels(32, 8, 128, 4096)[0].program]
         assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
     with ThreadPoolExecutor(2) as pool:

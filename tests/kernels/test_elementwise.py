@@ -4,8 +4,8 @@ import torch
 from PIL import Image
 
 from fastlook._kernels.rowwise import Source, transform_rows
-from fastlook._ops.types import Norm
-from tests.support.steps import BF16, FP16, REFERENCE, assert_rounds_to, make_step, moved
+from fastlook._ops.types import LENGTHS, NO_DRAFT, TOKENS, Batch, Norm
+from tests.support.batches import BF16, FP16, REFERENCE, assert_rounds_to, make_batch, moved
 
 
 @pytest.mark.parametrize("kind", ["bilinear", "bicubic", "lanczos"])
@@ -47,19 +47,31 @@ def test_words_reach_the_device_and_come_back(fast_ops, shape):
     assert back.tolist() == words.tolist()
 
 
-def test_rows_move_back_by_the_guesses_that_were_not_kept(fast_ops):
+def test_drafts_are_accepted_and_the_next_rows_move_back_by_those_that_were_not(fast_ops):
     torch.manual_seed(1)
-    assumed, _ = make_step([(33, 2), (7, 1), (18, 1), (20, 1)])
+    assumed, _ = make_batch([(33, 2), (7, 1), (18, 1), (20, 1)])
     torch.manual_seed(1)
-    expected, _ = make_step([(31, 2), (7, 1), (18, 1), (17, 1)])
+    expected, _ = make_batch([(31, 2), (7, 1), (18, 1), (17, 1)])
+    assumed.fields[TOKENS] = torch.tensor([-1, 40, -5, -6, -8])
     sampled = torch.tensor([5, 9, 7, 8, 3, 1, 2, 6, 5, 6, 4]).int()
-    assumptions = torch.tensor([[0, 0, 5, 6, 7], [1, 0, 5, 6, 7], [3, 5, 1, -2, -2], [4, 7, 4, 5, 6]]).int()
+    drafts = torch.tensor([5, 6, 7, NO_DRAFT, NO_DRAFT, 1, NO_DRAFT, 4, 5, 6, NO_DRAFT]).int()
+    moves = torch.tensor([[0, 0, 3], [1, 0, 3], [3, 5, 1], [4, 7, 3]]).int()
     for ops in (fast_ops(BF16), REFERENCE):
-        tokens, step = torch.tensor([-1, 40, -5, -6, -8], device=ops.device).int(), moved(assumed, ops.device)
-        ops.rebase(tokens, step, assumptions.to(ops.device), sampled.to(ops.device))
-        assert tokens.tolist() == [-2, 40, -5, -7, -8]
-        assert (assumed.positions - step.positions.cpu()).tolist() == [[2, 2, 0, 0, 3]] * 3
-        assert [field.tolist() for field in step[1:5]] == [field.tolist() for field in expected[1:5]]
+        accepted, batch = (
+            ops.accept(sampled.to(ops.device), drafts.to(ops.device)),
+            moved(assumed, ops.device),
+        )
+        assert accepted[[0, 4, 5, 7]].tolist() == [1, 0, 1, 0]
+        # A second cache group, on other pages.
+        batch = Batch(
+            torch.cat((batch.fields, batch.fields[-1:] + 1600)),
+            torch.cat((batch.page_tables, batch.page_tables + 100)),
+        )
+        ops.rebase(batch, moves.to(ops.device), accepted)
+        assert batch.fields[TOKENS].tolist() == [-2, 40, -5, -7, -8]
+        assert (assumed.positions - batch.positions.cpu()).tolist() == [[2, 2, 0, 0, 3]] * 3
+        assert batch.fields[LENGTHS:-1].tolist() == expected.fields[LENGTHS:].tolist()
+        assert (batch.slots[1] - batch.slots[0]).tolist() == [1600] * 5
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(BF16, 1152), (FP16, 40)])

@@ -5,7 +5,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from fastlook._ops.reference_sampling import SETTINGS
 from fastlook._runtime.sampler import _noise_key
-from tests.support.steps import BF16, REFERENCE
+from tests.support.batches import BF16, REFERENCE
 
 CHOICES = [  # temperature, top_p, min_p, top_k
     (0, 1, 0, 0),

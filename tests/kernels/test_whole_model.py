@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._engine.loading import load_checkpoint
-from fastlook._engine.tracing import trace_logits
+from fastlook._engine.model import load_checkpoint
 from fastlook._kernels.packing import Format
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.tracing import trace_logits
 
 FORCED = [40, 50, 60, 70, 80, 90]
 EMULATED = ("llava_next", "qwen3_vl")
@@ -37,7 +37,9 @@ def test_an_int4_models_head_is_held_in_int8(fast_ops, family):
         ops.rounds_int4_head &= rounded
         options = {"device": ops.device, "dtype": ops.dtype, "ops": lambda *_: ops}
         with load_checkpoint(open_checkpoint(tiny_checkpoint(family)), quantize="int4", **options) as model:
-            assert model._runner.decoder.head.weight.format == (Format.INT8 if rounded else Format.DENSE)
+            assert model._runner.decoder.head.linear.weight.format == (
+                Format.INT8 if rounded else Format.DENSE
+            )
             return trace_logits(model, "Go on", forced=FORCED[:2])
 
     exact = run(rounded=False)

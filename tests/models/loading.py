@@ -10,7 +10,8 @@ from fastlook._checkpoint import metadata
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
-from fastlook._engine.loading import load_checkpoint
+from fastlook._engine.model import load_checkpoint
+from fastlook._models.family import finish
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
 from tests.support.checkpoints import IMAGE, opened, tiny_tokenizer, token_id
@@ -70,8 +71,7 @@ def load_encoder(checkpoint, dtype=torch.float32, device=CPU, ops=Ops):
     encoder = vision.load(Weights(checkpoint.weights, device, dtype), operations)
 
     def encode(image, max_tokens=None, images=1):
-        pixels = operations.place_pixels(pixels_of(image).numpy())
-        return encoder(pixels, vision.plan(*image.size, max_tokens, images))
+        return finish(encoder([(np.array(image), vision.plan(*image.size, max_tokens, images))]))[0]
 
     return encode
 

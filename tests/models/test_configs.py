@@ -41,7 +41,7 @@ def test_scaled_frequencies_in_the_old_spelling(scaling):
     settings = {"model_type": "llama", "max_position_embeddings": 131072, "rope_theta": 5e5}
     checkpoint = described({**settings, "rope_scaling": scaling})
     frequencies, gain = ROPE_INIT_FUNCTIONS[checkpoint.config.rope_parameters["rope_type"]](checkpoint.config)
-    rotary = family_of(checkpoint).decoder.rotary
+    rotary = family_of(checkpoint).decoder.blocks[0].mixer.rotary
     torch.testing.assert_close(torch.tensor(rotary.frequencies), frequencies, atol=0, rtol=1e-6)
     assert rotary.gain == pytest.approx(gain)
 
@@ -54,7 +54,7 @@ def test_yarn_lengthens_the_context():
 def test_a_mistral_that_lists_its_windowed_layers():
     kinds = ["full_attention", "sliding_attention"]
     config = {"model_type": "mistral", "num_hidden_layers": 2, "sliding_window": 99, "layer_types": kinds}
-    assert family_of(described(config)).decoder.windows == (None, 99)
+    assert [block.mixer.window for block in family_of(described(config)).decoder.blocks] == [None, 99]
 
 
 @pytest.mark.parametrize("stores_head", [False, True])

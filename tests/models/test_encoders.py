@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights, WeightSource
 from fastlook._models.families import llava
+from fastlook._models.family import finish
 from fastlook._models.registry import family_of
 from fastlook._models.vision import native_tower, pixels, tile_tower, transformer
 from fastlook._ops.reference import Ops
@@ -87,6 +89,15 @@ def test_working_in_turns_changes_nothing(family, monkeypatch):
     for module in (transformer, tile_tower, native_tower):
         monkeypatch.setattr(module, "GROUP_ROWS", 40)
     torch.testing.assert_close(encode(PHOTO), at_once, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_pictures_that_are_encoded_together_get_their_own_features(family):
+    vision, images = vision_of(family), [PHOTO, random_image(60, 130), random_image(20, 20)]
+    encoder = vision.load(Weights(opened(family).weights, CPU, torch.float32), OPS)
+    together = finish(encoder([(np.array(image), vision.plan(*image.size, None, 1)) for image in images]))
+    for image, features in zip(images, together, strict=True):
+        torch.testing.assert_close(features, load_encoder(opened(family))(image), atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["llava_next", "smolvlm"])
@@ -185,10 +196,10 @@ def test_full_size_encoders_keep_to_working_bytes_and_read_nothing_back(family):
     """The meta device holds no values, so whatever would wait for one raises."""
     vision, meta = family_of(full_size(family)).vision, torch.device("meta")
     encoder = vision.load(Weights(DatalessSource(), meta, torch.bfloat16), DatalessOps(meta, torch.bfloat16))
-    source = torch.empty(4000, 4032, 3, dtype=torch.uint8, device=meta)
+    source = np.empty((4000, 4032, 3), np.uint8)
     for cap in (2000, 20000):
         with LiveBytes() as encoding:
-            encoder(source, vision.plan(4032, 4000, cap, 1))
+            finish(encoder([(source, vision.plan(4032, 4000, cap, 1))]))
         assert 0 < encoding.peak <= vision.working_bytes(cap, 2)
 
 

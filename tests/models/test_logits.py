@@ -12,14 +12,13 @@ import pytest
 import torch
 
 from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._engine.streams import Stream, final_answer
-from fastlook._engine.tracing import trace_logits
+from fastlook._engine.streams import final_answer
 from fastlook._ops.reference import Ops
-from fastlook._runtime.job import Trace
 from tests.models.loading import load_model, read_json
 from tests.quant.packing import packed_and_dense
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, opened, save_checkpoint, tiny_checkpoint
 from tests.support.oracle import random_image, reference_inputs, reference_logits, reference_model
+from tests.support.tracing import start_trace, trace_logits
 
 TOLERANCE = 1e-3
 QUESTION = "What is the weather like there, and is the café open?"
@@ -55,12 +54,6 @@ def error_of(logits, folder, prompt, images=None, forced=FORCED):
 
 def traced_error(model, folder, images):
     return error_of(trace_logits(model, QUESTION, images, forced=FORCED), folder, QUESTION, images)
-
-
-def start_trace(model, prompt, images, forced):
-    trace = Trace(list(forced))
-    options = {"max_tokens": len(forced), "ignore_eos": True}
-    return Stream(model._starter(prompt, images, options, trace=trace)), trace
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -105,7 +98,7 @@ def test_a_prefill_chunk_that_ends_inside_an_image(family):
     ops.steps.clear()
     assert traced_error(model, tiny_checkpoint(family), images) < TOLERANCE
     ends = {run.cached + run.rows for _, runs in ops.steps for run in runs}
-    for image in model._prompts.build(QUESTION, images).images:
+    for image in model._prompts.build(QUESTION, images).media:
         assert any(image.rows[0] < end <= image.rows[-1] for end in ends)
 
 

@@ -10,7 +10,7 @@ import transformers
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
-from fastlook._models.decoder import load_decoder
+from fastlook._models.layers.loader import Loader
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
 from tests.models.loading import described, read_json
@@ -51,7 +51,7 @@ def test_every_tensor_is_used_or_knowingly_skipped(name, skipped, skipped_count)
 
     family = family_of(published_checkpoint(name, source))
     weights, ops = Weights(source, META, torch.bfloat16), Ops(META, torch.bfloat16)
-    load_decoder(family.decoder, *family.decoder_weights(weights), ops)
+    family.load_decoders(Loader(weights, ops))
     family.vision.load(weights, ops)
 
     unused = set(index["weight_map"]) - source.used
@@ -98,10 +98,12 @@ DIMENSIONS = {
 def test_dimensions_and_epsilons(name):
     family = family_of(published_checkpoint(name))
     d = family.decoder
-    base = float(f"{d.rotary.frequencies[32] ** -2:.3g}")
-    widths = d.hidden_size, d.intermediate_size, d.heads, d.kv_heads, d.head_dim, d.vocab_size
+    (block,) = set(d.blocks)
+    heads = block.mixer
+    base = float(f"{heads.rotary.frequencies[32] ** -2:.3g}")
+    widths = d.hidden_size, block.ffn.width, heads.heads, heads.kv_heads, heads.head_dim, d.vocab_size
     tower = family.vision and astuple(family.vision.tower.transformer)[1:]
-    assert ((d.layers, *widths, d.norm_eps, base, d.tied_head), tower) == DIMENSIONS[name]
+    assert ((len(d.blocks), *widths, d.norm_eps, base, d.tied_head), tower) == DIMENSIONS[name]
     assert set(d.windows) == {None}
 
 
@@ -114,7 +116,7 @@ def test_dimensions_and_epsilons(name):
     ],
 )
 def test_rotary_axes(name, axes):
-    assert family_of(published_checkpoint(name)).decoder.rotary.axes == axes
+    assert family_of(published_checkpoint(name)).decoder.blocks[0].mixer.rotary.axes == axes
 
 
 @pytest.mark.parametrize("images", [0, 1, 2])

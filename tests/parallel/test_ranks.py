@@ -7,11 +7,13 @@ import pytest
 import torch
 
 import fastlook
-from fastlook._engine.tracing import trace_logits
+from fastlook._checkpoint.loader import open_checkpoint
+from fastlook._engine.model import load_checkpoint
 from fastlook._parallel import launcher
 from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
 from tests.support.command import python
 from tests.support.oracle import random_image
+from tests.support.tracing import trace_logits
 
 QUESTION, IMAGE, FORCED = "What is the matter here?", random_image(150, 90), [5, 17, 101, 42]
 EXACT = {"device": "cpu", "dtype": "float32"}
@@ -39,18 +41,29 @@ def assert_like_one_process(model, folder, **options):
     assert tokens == expected_tokens
 
 
-def test_float32_with_deep_features_and_a_clean_end():
+def children_of(model):
+    return model._runner.group.on_close.__self__
+
+
+def test_float32_with_deep_features_drafts_and_a_clean_end():
     folder = tiny_checkpoint("qwen3_vl")
-    with fastlook.load(folder, tensor_parallel=2, context=2048, **EXACT) as model:
-        assert model._runner.decoder.config.heads == 2
+    with fastlook.load(folder, tensor_parallel=2, draft="ngram", context=2048, **EXACT) as model:
+        model._runner.runs_ahead, model._runner.ops.short_run = True, 16  # as on a GPU
+        assert model._runner.decoder.config.blocks[0].mixer.heads == 2
         assert_like_one_process(model, folder)
+        looping = {"prompt": "Go", "max_tokens": 40, "logit_bias": {90: 8, 91: 8}, "logprobs": 0}
+        with fastlook.load(folder, **EXACT) as single:
+            expected, drafted = single.generate(**looping), model.generate(**looping)
+        assert drafted.token_ids == expected.token_ids and 0 < drafted.acceptance_rate < 1
+        assert drafted.logprobs[-1].logprob == pytest.approx(expected.logprobs[-1].logprob, abs=1e-3)
+        model.clear_caches()
         first_size = model.stats().cache_tokens
         long = [{"prompt": f"{n} " + "abc " * 300, "max_tokens": 3, "ignore_eos": True} for n in range(3)]
         together = [answer.token_ids for answer in model.generate_many(long)]
         assert model.stats().cache_tokens > first_size
         model.clear_caches()
         assert together == [model.generate(**request).token_ids for request in long]
-        children = model._children
+        children = children_of(model)
     assert [process.returncode for process in children.processes] == [0]
     assert not children._folder.exists()
     assert not torch.distributed.is_initialized()
@@ -62,7 +75,7 @@ def test_int8_with_biases_and_then_a_rank_that_dies(tmp_path):
         assert_like_one_process(model, folder, quantize="int8")
         stream = model.stream(QUESTION, ignore_eos=True)
         next(stream)
-        model._children.processes[0].kill()
+        children_of(model).processes[0].kill()
         with pytest.raises(fastlook.GenerationError, match=r"rank.*Load the model again"):
             list(stream)
         with pytest.raises(fastlook.GenerationError, match="rank"):
@@ -110,3 +123,23 @@ def test_two_ranks_on_gpus(quantize, monkeypatch):
         logits, tokens = results(model)
     assert (logits - expected).norm() < 0.02 * expected.norm()
     assert [len(answer) for answer in tokens] == [12] * 3
+
+
+@pytest.mark.gpu
+def test_a_group_of_one_keeps_graphs_and_runs_ahead_with_drafts(tmp_path, replayed):
+    """Every NCCL call is made, inside the graphs too."""
+    checkpoint, options = (
+        open_checkpoint(tiny_checkpoint("llava_next")),
+        {"dtype": "float16", "draft": "ngram"},
+    )
+    request = {"prompt": QUESTION, "images": IMAGE, "max_tokens": 40, "logit_bias": {90: 100}, "logprobs": 0}
+    with load_checkpoint(checkpoint, **options) as single:
+        expected = single.generate(**request)
+    group = launcher.local_group(tmp_path, 0, [torch.device("cuda", 0)])
+    group.connect()
+    with load_checkpoint(checkpoint, group=group, **options) as model:
+        assert group._nccl and model._runner.runs_ahead
+        replayed.clear()
+        answer = model.generate(**request)
+    assert answer.logprobs == expected.logprobs and answer.acceptance_rate == 1
+    assert {1, 5} <= {shape.rows for shape in replayed}

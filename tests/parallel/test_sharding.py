@@ -7,10 +7,11 @@ import torch
 import fastlook
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
-from fastlook._engine.loading import load_parts, plan_loading
-from fastlook._models.registry import family_of
+from fastlook._checkpoint.weights import Weights
+from fastlook._engine.builder import load_runner, plan_engine
+from fastlook._engine.config import EngineConfig
+from fastlook._models.layers.loader import Loader, Projection
 from fastlook._ops.reference import Ops
-from fastlook._parallel.sharding import layers_only, narrow_family, shard_checkpoint
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
 from tests.support.checkpoints import tiny_checkpoint
@@ -26,10 +27,11 @@ def packed(weight):
 
 
 def shards(name, source, shape, scheme=None):
-    checkpoint = open_checkpoint(tiny_checkpoint("llama"))
-    family, checkpoint = family_of(checkpoint), replace(checkpoint, weights=source)
-    sources = (shard_checkpoint(checkpoint, family, scheme, rank, 2).weights for rank in range(2))
-    return [source.matrix(name, shape, CPU, torch.float32) for source in sources]
+    projection = Projection({name.removesuffix(".weight"): shape[0]}, shape[1], all_reduced=name == DOWN)
+    loader = Loader(
+        Weights(source, CPU, torch.float32), Ops(CPU, torch.float32), scheme and make_quantizer(scheme)
+    )
+    return [replace(loader, rank=rank, ranks=2).linear(projection).weight for rank in range(2)]
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
@@ -52,19 +54,21 @@ def test_groups_that_cannot_be_split_are_refused():
 
 
 def test_a_follower_reads_half_of_each_layer_and_nothing_else():
-    def layer_bytes(checkpoint, family):
-        decoder, _ = load_parts(checkpoint, plan_loading(checkpoint, family, device="cpu", ops=Ops))
-        linears = [linear for layer in decoder.layers for linear in layer.linears]
-        return sum(linear.weight.untyped_storage().nbytes() for linear in linears)
-
     checkpoint = open_checkpoint(tiny_checkpoint("llava"))
-    family = family_of(checkpoint)
-    half = layer_bytes(
-        shard_checkpoint(checkpoint, family, None, 1, 2), layers_only(narrow_family(family, 2))
-    )
+
+    def layer_bytes(rank, ranks):
+        group = SimpleNamespace(rank=rank, device=CPU, sharing=1, gather=lambda _, value: [value])
+        decoder = load_runner(
+            plan_engine(EngineConfig(checkpoint, tensor_parallel=ranks, group=group, ops=Ops))
+        ).decoder
+        return sum(
+            linear.weight.untyped_storage().nbytes() for block in decoder.blocks for linear in block.linears
+        )
+
+    half = layer_bytes(1, 2)
     read = checkpoint.weights.used
     assert read and not [name for name in read if "vision" in name or "embed" in name or "head" in name]
-    assert 2 * half == layer_bytes(checkpoint, family)
+    assert 2 * half == layer_bytes(0, 1)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def user(*parts):
 
 
 def summary(prompt):
-    return prompt.token_ids, [(image.picture.pixels.tobytes(), image.plan) for image in prompt.images]
+    return prompt.token_ids, [(image.data.tobytes(), image.plan) for image in prompt.media]
 
 
 @pytest.mark.parametrize("family", ["llava_next", "idefics3", "qwen3_vl"])
@@ -42,9 +42,9 @@ def test_a_conversation_gets_transformers_ids(family):
         == reference_inputs(tiny_checkpoint(family), messages, [WIDE, TALL])["input_ids"][0].tolist()
     )
     features = np.flatnonzero(np.array(prompt.token_ids) == opened(family).config.image_token_id)
-    assert np.concatenate([image.rows for image in prompt.images]).tolist() == features.tolist()
-    assert [len(image.rows) for image in prompt.images] == [image.plan.tokens for image in prompt.images]
-    assert [image.picture.size for image in prompt.images] == [WIDE.size, TALL.size]
+    assert np.concatenate([image.rows for image in prompt.media]).tolist() == features.tolist()
+    assert [len(image.rows) for image in prompt.media] == [image.plan.tokens for image in prompt.media]
+    assert [image.data.shape[1::-1] for image in prompt.media] == [WIDE.size, TALL.size]
     assert prompt.positions.shape == (3, len(prompt.token_ids))
 
 
@@ -100,15 +100,15 @@ def test_control_tokens_in_messages_stay_text():
 def test_keys_tell_apart_pixels_sizes_and_plans():
     builder, pixels = builder_for("llava_next"), np.arange(72, dtype=np.uint8)
     images = [pixels.reshape(4, 6, 3), pixels.reshape(6, 4, 3), pixels[::-1].reshape(4, 6, 3), WIDE]
-    keys = [image.key for image in builder.build("", images).images]
-    assert len({*keys, builder.build("", WIDE, max_image_tokens=1).images[0].key}) == 5
+    keys = [image.key for image in builder.build("", images).media]
+    assert len({*keys, builder.build("", WIDE, max_image_tokens=1).media[0].key}) == 5
 
 
 def test_low_detail_caps_one_image():
     url = "data:image/png;base64," + base64.b64encode(encode(random_image(900, 900), "PNG")).decode()
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for detail in ("low", "high")]
     builder = builder_for("qwen3_vl", image_config={"size": {"shortest_edge": 4096, "longest_edge": 2**20}})
-    assert [image.plan.tokens for image in builder.build([user(*parts)]).images] == [11 * 11, 28 * 28]
+    assert [image.plan.tokens for image in builder.build([user(*parts)]).media] == [11 * 11, 28 * 28]
 
 
 def test_raw_takes_the_prompt_as_it_is_with_one_bos():
@@ -141,7 +141,7 @@ def test_images_are_shrunk_only_when_they_overflow_and_leave_room_for_an_answer(
     with pytest.warns(FastlookWarning, match="shrunk"):
         shrunk = builder_for("qwen3_vl", context=length - 1).build("Hi", images)
     assert 0.6 * length < len(shrunk.token_ids) <= 0.75 * length
-    assert shrunk.images[1].plan == whole.images[1].plan
+    assert shrunk.media[1].plan == whole.media[1].plan
     with pytest.raises(InputError, match=r"at their smallest.*fewer images"):
         builder_for("qwen3_vl", context=20).build("Hi", images)
 

@@ -7,7 +7,7 @@ import torch
 import fastlook
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import Weights, WeightSource
-from fastlook._models.decoder import load_decoder
+from fastlook._models.layers.loader import Loader
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
 from fastlook._quant.gptq import quantize_gptq
@@ -34,12 +34,12 @@ def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(na
         calibration, "quantize_gptq", lambda *given: seen.append(given[1]) or quantize_gptq(*given)
     )
     matrices = list(calibration.calibrate(family, weights, [passage], Scheme("int4")))
-    assert len(matrices) == 7 * family.decoder.layers
+    assert len(matrices) == 7 * len(family.decoder.blocks)
 
     class Watching(Ops):
-        def project(self, x, linear):
+        def matmul(self, x, linear):
             moments[linear] = x.T @ x
-            return super().project(x, linear)
+            return super().matmul(x, linear)
 
     class FirstLayerQuantized(WeightSource):
         has, tensor = staticmethod(checkpoint.weights.has), staticmethod(checkpoint.weights.tensor)
@@ -48,13 +48,11 @@ def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(na
             return dict(matrices[:7]).get(name) or self.tensor(name, *rest)
 
     moments = {}
-    scopes = family.decoder_weights(Weights(FirstLayerQuantized(), weights.device, weights.dtype))
-    decoder = load_decoder(family.decoder, *scopes, Watching(weights.device, weights.dtype))
+    changed = Weights(FirstLayerQuantized(), weights.device, weights.dtype)
+    (decoder,) = family.load_decoders(Loader(changed, Watching(weights.device, weights.dtype)))
     run_passage(decoder, passage)
-    second = decoder.layers[1]
-    for given, linear in zip(
-        seen[4:8], (second.down, second.gate_up, second.output, second.attention.qkv), strict=True
-    ):
+    second = decoder.blocks[1]
+    for given, linear in zip(seen[4:8], second.linears[::-1], strict=True):
         torch.testing.assert_close(given, moments[linear], atol=1e-3, rtol=1e-4)
 
 

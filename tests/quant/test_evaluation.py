@@ -9,13 +9,13 @@ import torch.nn.functional as F
 
 import fastlook
 from fastlook import GenerationError
-from fastlook._engine.tracing import trace_logits
 from fastlook._tools import evaluation
 from fastlook._tools.exchanges import Exchange
 from fastlook._tools.scores import score
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint, tiny_tokenizer
 from tests.support.command import run
 from tests.support.oracle import random_image, reference_logits
+from tests.support.tracing import trace_logits
 
 SAVED = Path(__file__).parent / "format-1" / "int4"
 ON_CPU = ("--device", "cpu", "--dtype", "float32", "--context", 1024)
@@ -76,7 +76,7 @@ def test_it_needs_no_data_and_holds_one_model_at_a_time(monkeypatch, family, exa
     def load(*arguments, **loading):
         assert not any(layer() for layer in layers)
         model = real(*arguments, **loading)
-        layers.append(weakref.ref(model._runner.decoder.layers[0]))
+        layers.append(weakref.ref(model._runner.decoder.blocks[0]))
         return model
 
     monkeypatch.setattr(evaluation, "load_checkpoint", load)

@@ -13,11 +13,11 @@ import fastlook
 from fastlook import LoadError
 from fastlook._checkpoint.quantized import unpack
 from fastlook._checkpoint.sources import TensorSource
-from fastlook._engine.tracing import trace_logits
 from fastlook._quant.scheme import WHOLE_ROW, Scheme
 from tests.quant.packing import copy_with, packed_and_dense
 from tests.support.checkpoints import published, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.tracing import trace_logits
 
 HERE = Path(__file__).parent
 CPU = torch.device("cpu")
@@ -168,7 +168,7 @@ def test_real_configs():
 def assert_runs_like(folder, dense_folder, images=None):
     forced = [40, 41, 42]
     with fastlook.load(folder, device="cpu", dtype="float32", context=512) as model:
-        assert not isinstance(model._runner.decoder.layers[0].down.weight, torch.Tensor)
+        assert not isinstance(model._runner.decoder.blocks[0].ffn.down.weight, torch.Tensor)
         logits = trace_logits(model, "What is it?", images, forced=forced)
     expected = reference_logits(dense_folder, "What is it?", images, forced=forced)
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)

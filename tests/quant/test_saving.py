@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 import fastlook
 from fastlook import InputError, LoadError
 from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._engine.tracing import trace_logits
 from fastlook._quant.scheme import Scheme
 from fastlook._tools import export
 from fastlook._tools import folder as folder_module
@@ -19,6 +18,7 @@ from tests.checkpoint.llava_layouts import save_original
 from tests.support.checkpoints import FAMILIES, tiny_checkpoint
 from tests.support.command import run
 from tests.support.oracle import random_image
+from tests.support.tracing import trace_logits
 
 FORMAT_1 = Path(__file__).parent / "format-1"
 SMALL = {"device": "cpu", "dtype": "float32", "context": 1024}

@@ -1,11 +1,23 @@
 """The scheduler over a simulated KV store, driven in the engine's order."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from fastlook._scheduling.pages import PagePool
-from fastlook._scheduling.scheduler import Scheduler, Sequence
+from fastlook._scheduling.scheduler import Progress, Scheduler
 
 PAGE = 2
+ENCODER_BUDGET = 4
+
+
+class Item(NamedTuple):
+    """A media item whose rows hold ordinary tokens."""
+
+    start: int
+    stop: int
+    key: tuple
+    cost: int
 
 
 def next_token(tokens):
@@ -14,7 +26,7 @@ def next_token(tokens):
 
 
 @dataclass(eq=False, kw_only=True)
-class Request(Sequence):
+class Request(Progress):
     expected: list[int]  # the prompt, and the answer that it gets alone
     finished: bool = False
 
@@ -22,23 +34,33 @@ class Request(Sequence):
 class Simulation:
     """A slot of the store holds every token up to its own, as a real key depends on them all."""
 
-    def __init__(self, first_pages, max_pages, max_running, chunk_rows, runs_ahead):
+    def __init__(
+        self, first_pages, max_pages, max_running, chunk_rows, runs_ahead, windows=(None,), spare=False
+    ):
         self.max_pages, self.max_running, self.chunk_rows = max_pages, max_running, chunk_rows
-        self.runs_ahead = runs_ahead
-        self.pool = PagePool(first_pages, self._grow)
-        self.scheduler = Scheduler(self.pool, PAGE, max_running, chunk_rows)
+        self.runs_ahead, self.spare, self.first_pages = runs_ahead, spare, first_pages
+        self.pools = [PagePool(first_pages, partial(self._grow, at), each) for at, each in enumerate(windows)]
+        self.scheduler = Scheduler(self.pools, PAGE, max_running, chunk_rows)
         self.store = {}
         self.live = []
         self.in_flight = []
+        self.encoded = []  # the items of each turn
 
-    def _grow(self, wanted):
-        return min(max(wanted, self.pool.size + 2), self.max_pages)
+    def _grow(self, group, wanted, needed):
+        size = self.pools[group].size
+        return min(max(wanted, size + 2), self.max_pages) if needed or self.spare else size
 
-    def add(self, prompt, max_tokens):
+    def clear_caches(self):
+        self.scheduler.forget_prefixes([self.first_pages] * len(self.pools))
+        self.store = {slot: key for slot, key in self.store.items() if slot[1] < self.pools[slot[0]].size}
+
+    def add(self, prompt, max_tokens, media=()):
+        """`media` are the start, stop and cost of each item."""
+        items = tuple(Item(start, stop, (start, *prompt[start:stop]), cost) for start, stop, cost in media)
         expected = list(prompt)
         for _ in range(max_tokens):
             expected.append(next_token(expected))
-        request = Request(tokens=list(prompt), limit=len(expected), expected=expected)
+        request = Request(tokens=list(prompt), limit=len(expected), expected=expected, media=items)
         self.live.append(request)
         self.scheduler.add(request)
         return request
@@ -49,8 +71,13 @@ class Simulation:
         self.live.remove(request)
 
     def turn(self, fails=False):
+        wanted = self.scheduler.schedule_media(ENCODER_BUDGET)
+        assert len(wanted) < 2 or sum(item.cost for _, item in wanted) <= ENCODER_BUDGET
+        self.encoded.append([item for _, item in wanted])
+        for request, item in wanted:
+            request.features[item.key] = True
         chunks = self.scheduler.schedule()
-        assert chunks or self.in_flight or not self.live, "stalled"
+        assert chunks or wanted or self.in_flight or not self.live, "stalled"
         assert sum(chunk.rows for chunk in chunks) <= self.chunk_rows
         sampled = self._forward(chunks, fails)
         self._deliver()
@@ -69,13 +96,26 @@ class Simulation:
             assert rows > 0
             tokens = request.tokens + ([unseen[request]] if request in unseen else [])
             assert cached + rows <= len(tokens) and samples == (cached + rows == len(tokens))
-            for place in range(cached + rows):
-                slot, key = (request.pages[place // PAGE], place % PAGE), tuple(tokens[: place + 1])
-                if place < cached:
-                    assert self.store.get(slot) == key, "read a key that is not its own"
-                else:
-                    assert slot not in writes and self.pool._holders[slot[0]] == 1, "wrote to a shared page"
-                    writes[slot] = "garbage" if fails else key
+            assert all(
+                item.key in request.features
+                for item in request.media
+                if item.start < cached + rows and cached < item.stop
+            )
+            request.features = {
+                item.key: True
+                for item in request.media
+                if item.stop > cached + rows and item.key in request.features
+            }
+            for group, (pool, pages) in enumerate(zip(self.pools, request.pages, strict=True)):
+                for place in range(max(cached + 1 - pool.window, 0) if pool.window else 0, cached + rows):
+                    slot, key = (group, pages[place // PAGE], place % PAGE), tuple(tokens[: place + 1])
+                    if place < cached:
+                        assert self.store.get(slot) == key, "read a key that is not its own"
+                    else:
+                        assert slot not in writes and pool._holders.get(slot[1]) == 1, (
+                            "wrote to a shared page"
+                        )
+                        writes[slot] = "garbage" if fails else key
             if samples:
                 sampled.append((request, next_token(tokens)))
         self.store |= writes
@@ -85,29 +125,40 @@ class Simulation:
         arrived, self.in_flight = self.in_flight, []
         for request, token in arrived:
             if not request.finished:
-                self.scheduler.append(request, token)
+                assert self.scheduler.settle(request, 0) == 1
+                request.tokens.append(token)
                 assert request.tokens == request.expected[: len(request.tokens)]
                 if len(request.tokens) == request.limit:
                     self.end(request)
 
     def drain(self):
-        """Every turn or two must bring the oldest request a row nearer to its end."""
-        for _ in range(2 * sum(request.limit for request in self.live) + 2):
+        """Every few turns must bring the oldest request a row nearer to its end."""
+        for _ in range(3 * sum(request.limit for request in self.live) + 2):
             self.turn()
             self.check()
             if not self.live:
                 break
         assert not self.live, "starved"
-        assert self.pool.held == 0
+        assert not any(pool.held for pool in self.pools)
 
     def check(self):
-        pool, scheduler = self.pool, self.scheduler
+        scheduler = self.scheduler
         assert [*scheduler.running, *scheduler.waiting] == self.live, "lost, doubled or overtaken"
         assert not any(request.pages for request in scheduler.waiting)
-        held = [page for request in scheduler.running for page in request.pages]
-        assert pool._holders == {page: held.count(page) for page in held}
-        assert sorted([*pool._free, *pool._idle, *pool._holders]) == list(range(1, pool.size))
-        assert {cached.page: key for key, cached in pool._index.items()} == pool._keys
-        assert pool._idle.keys() == pool._keys.keys() - pool._holders.keys()
+        for group, pool in enumerate(self.pools):
+            by_request = [list(filter(None, request.pages[group])) for request in scheduler.running]
+            held = [page for pages in by_request for page in pages]
+            assert pool._holders == {page: held.count(page) for page in held}
+            assert sorted([*pool._free, *pool._idle, *pool._holders]) == list(range(1, pool.size))
+            assert all(prefix.pages[pool] == page for page, prefix in pool._prefixes.items())
+            assert pool._idle.keys() == pool._prefixes.keys() - pool._holders.keys()
+            assert not pool.window or all(
+                len(pages) <= (pool.window + self.chunk_rows) // PAGE + 3 for pages in by_request
+            )
+        prefixes = list(scheduler._root.children.values())
+        for prefix in prefixes:
+            assert prefix.pages or prefix.children, "a dead end stays in the tree"
+            assert all(pool._prefixes[page] is prefix for pool, page in prefix.pages.items())
+            prefixes += prefix.children.values()
         tables = [request.table for request in scheduler.running] + scheduler._free_tables
         assert sorted(tables) == list(range(self.max_running))

@@ -1,5 +1,3 @@
-from itertools import takewhile
-
 import pytest
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
@@ -12,7 +10,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from fastlook._scheduling.pages import ROOT, PagePool
+from fastlook._scheduling.pages import PagePool
 from fastlook._scheduling.scheduler import Scheduler
 from tests.scheduling.simulation import PAGE, Simulation
 
@@ -27,15 +25,22 @@ class Machine(RuleBasedStateMachine):
         max_running=st.sampled_from([4, 8, 2, 1]),
         chunk_rows=st.sampled_from([7, 24, 3, 1]),
         runs_ahead=st.booleans(),
+        windows=st.sampled_from([(None,), (3, None), (4,), (None, 1)]),
+        spare=st.booleans(),
     )
     def start(self, **sizes):
         self.simulation = Simulation(**sizes)
         self.asked = []
 
-    @rule(prompts=st.lists(PROMPTS, min_size=1, max_size=3), max_tokens=st.integers(1, CONTEXT))
-    def ask(self, prompts, max_tokens):
+    @rule(
+        prompts=st.lists(PROMPTS, min_size=1, max_size=3),
+        max_tokens=st.integers(1, CONTEXT),
+        cost=st.integers(0, 6),
+    )
+    def ask(self, prompts, max_tokens, cost=0):
         for prompt in prompts:
-            self.asked.append(self.simulation.add(prompt, min(max_tokens, CONTEXT + 1 - len(prompt))))
+            media = [(at, at + 3, cost) for at in range(1, len(prompt) - 3, 4) if cost]
+            self.asked.append(self.simulation.add(prompt, min(max_tokens, CONTEXT + 1 - len(prompt)), media))
 
     @precondition(lambda self: self.asked)
     @rule(back=st.integers(0, 9), kept=st.integers(1, CONTEXT - 1), token=st.integers(0, 1))
@@ -60,7 +65,7 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def clear_caches(self):
-        self.simulation.pool.forget_prefixes()
+        self.simulation.clear_caches()
 
     @invariant()
     def every_page_has_its_owners(self):
@@ -87,13 +92,20 @@ def leak_the_last_page(real):
 
 
 def ignore_what_came_before(real):
-    def share(pool, contents):
-        pages, prefix = [], ROOT
-        for found, its_prefix in takewhile(lambda hit: hit[0], (real(pool, [each]) for each in contents)):
-            pages, prefix = pages + found, its_prefix
-        return pages, prefix
+    def find_prefix(scheduler, sequence):
+        found, first = real(scheduler, sequence), scheduler._root.children
+        rest = sequence.tokens[len(found) * PAGE : -1]
+        return found + [
+            prefix
+            for tokens, prefix in first.items()
+            if list(tokens) == rest[:PAGE] and len(prefix.pages) == len(scheduler.pools)
+        ]
 
-    return share
+    return find_prefix
+
+
+def free_a_page_too_soon(real):
+    return lambda scheduler, pool, pages: real(scheduler, pool, pages + 1)
 
 
 def share_a_page_before_it_is_written(real):
@@ -117,7 +129,7 @@ def trust_a_failed_steps_pages(real):
     def retry(scheduler, failed):
         for sequence in scheduler.running:
             scheduler._publish(sequence)
-        scheduler.pool.forget_prefixes = lambda: None
+        scheduler.forget_prefixes = lambda *_: None
         real(scheduler, failed)
 
     return retry
@@ -127,7 +139,9 @@ def trust_a_failed_steps_pages(real):
     ("owner", "method", "fault"),
     [
         (PagePool, "release", leak_the_last_page),
-        (PagePool, "share", ignore_what_came_before),
+        (Scheduler, "_find_prefix", ignore_what_came_before),
+        (Scheduler, "_first_page", free_a_page_too_soon),
+        (Scheduler, "_is_encoded", lambda real: lambda *_: True),
         (Scheduler, "_advance", share_a_page_before_it_is_written),
         (Scheduler, "_preempt", send_the_preempted_to_the_back),
         (Scheduler, "retry", trust_a_failed_steps_pages),

@@ -1,8 +1,8 @@
 from tests.scheduling.simulation import Simulation
 
 
-def simulation(pages=64, max_running=8, chunk_rows=64):
-    return Simulation(pages, pages, max_running, chunk_rows, runs_ahead=True)
+def simulation(pages=64, max_running=8, chunk_rows=64, **more):
+    return Simulation(pages, pages, max_running, chunk_rows, runs_ahead=True, **more)
 
 
 def steps(chunks):
@@ -45,7 +45,7 @@ def test_the_cache_grows_before_anyone_is_preempted():
         engine.add([2], 10)
         engine.add([3], 10)
         engine.drain()
-        assert (engine.pool.size, engine.scheduler.preemptions > 0) == (max_pages, preempts)
+        assert (engine.pools[0].size, engine.scheduler.preemptions > 0) == (max_pages, preempts)
 
 
 def test_failed_steps_halve_until_one_request_runs_alone():
@@ -64,3 +64,43 @@ def test_batching_comes_back_after_a_failure_though_the_queue_never_empties():
     for token in range(8):
         engine.add([token], 20)
     assert [len(engine.turn()) for _ in range(7)] == [1, 1, 0, 1, 1, 0, 8]
+
+
+def test_the_cache_grows_for_idle_prefixes_only_while_memory_is_to_spare():
+    for spare, reused in ((True, 6), (False, 0)):
+        engine = Simulation(8, 64, 8, 64, runs_ahead=True, spare=spare)
+        for _ in range(2):
+            chats = []
+            for token in range(2, 8):
+                chats.append(engine.add([token] * 7, 1))
+                engine.drain()
+        assert [chat.reused for chat in chats] == [reused] * 6
+        engine.clear_caches()
+        assert engine.pools[0].size == 8
+
+
+def test_a_window_frees_its_pages_and_a_follow_up_still_finds_its_prefix():
+    engine = simulation(pages=10, chunk_rows=4, windows=(5,))
+    first = engine.add([0, 1] * 20, 30)
+    engine.drain()
+    follow_up = engine.add([*first.expected, 0], 1)
+    engine.drain()
+    assert (follow_up.reused, engine.scheduler.preemptions) == (68, 0)
+
+
+def test_pictures_are_encoded_together_within_the_budget_while_an_answer_goes_on():
+    engine = simulation()
+    answer = engine.add([0], 9)
+    engine.turn()
+    for token, cost in enumerate((2, 2, 1, 9, 1), 2):
+        engine.add([token] * 4, 1, [(1, 3, cost)])
+    assert all(engine.turn()[0].sequence is answer for _ in range(4))
+    assert [[item.cost for item in items] for items in engine.encoded[1:]] == [[2, 2], [1], [9], [1]]
+
+
+def test_a_picture_that_the_prefix_cache_covers_is_not_encoded():
+    engine = simulation()
+    for _ in range(2):
+        engine.add([2, 3, 3, 4, 5], 1, [(1, 3, 1)])
+        engine.drain()
+    assert sum(map(len, engine.encoded)) == 1

@@ -11,7 +11,7 @@ from http.client import HTTPConnection
 import pytest
 
 import fastlook
-from fastlook._engine.loop import Loop
+from fastlook._engine.engine import Engine
 from tests.server.harness import (
     CHAT,
     ENDLESS,
@@ -103,7 +103,7 @@ def test_when_the_engine_dies_every_request_is_told_and_health_fails(checkpoint,
         whole = pool.submit(http.post, CHAT, json=ENDLESS)
         with http.stream("POST", CHAT, json=ENDLESS | {"stream": True}) as response:
             wait_until(lambda: model.stats().running == 2)
-            monkeypatch.setattr(Loop, "turn", die)
+            monkeypatch.setattr(Engine, "turn", die)
             assert events(response.read().decode())[-1]["error"]["code"] == "engine_stopped"
         for failed in (whole.result(), http.get("/health"), http.post(CHAT, json=SHORT)):
             assert error_of(failed, 503)["code"] == "engine_stopped"

@@ -3,21 +3,19 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
 
 import fastlook
-from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._engine.tracing import trace_logits
+from fastlook._engine import builder, drafters
+from fastlook._engine.drafters import Drafter
 from fastlook._ops.reference import Ops
-from fastlook._scheduling.scheduler import Scheduler
-from fastlook._speculation import loading, model_drafter
-from fastlook._speculation.drafter import Drafter
-from fastlook._speculation.loading import load_with_draft
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image
+from tests.support.tracing import trace_logits
 
 EXACT = {"device": "cpu", "dtype": "float32", "context": 512}
 LONG = {"max_tokens": 40, "ignore_eos": True}
@@ -43,19 +41,19 @@ def undrafted(family):
 
 
 class Scripted(Drafter):
-    def __init__(self, guess_one, guesses_ahead=False):
-        self.guess_one, self.guesses_ahead, self.asked = guess_one, guesses_ahead, 0
+    def __init__(self, guess_one, runs_ahead=False):
+        self.guess_one, self.runs_ahead, self.asked = guess_one, runs_ahead, 0
 
-    def guess(self, counts):
+    def propose(self, counts):
         self.asked += len(counts)
-        return {job: self.guess_one(job, count) for job, count in counts.items()}
+        return {sequence: self.guess_one(sequence, count) for sequence, count in counts.items()}
 
-    def forget(self, job):
+    def forget(self, sequence):
         pass
 
 
 def drafted(family, draft, speculate=None, **options):
-    return load_with_draft(open_checkpoint(tiny_checkpoint(family)), draft, speculate, **EXACT | options)
+    return fastlook.load(tiny_checkpoint(family), draft=draft, speculate=speculate, **EXACT | options)
 
 
 def as_on_a_gpu(model, wanted=True):
@@ -88,13 +86,16 @@ def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every, ahead):
     by_length = {answer.prompt_tokens: answer.token_ids for answer in expected}
     assert len(by_length) == len(REQUESTS)
 
-    def guess(job, count):
-        places = range(job.generated, min(job.generated + count, len(by_length[job.prompt_length])))
-        return [by_length[job.prompt_length][at] ^ (at % wrong_every == 0) for at in places]
+    def guess(sequence, count):
+        places = range(
+            sequence.generated, min(sequence.generated + count, len(by_length[sequence.prompt_length]))
+        )
+        return [by_length[sequence.prompt_length][at] ^ (at % wrong_every == 0) for at in places]
 
     with drafted("llava_next", Scripted(guess, ahead), context=256) as model:
         as_on_a_gpu(model, ahead)
-        model._runner.cache._max_pages = model._runner.cache.pages  # so that requests compete for pages
+        plan = model._runner.plan
+        model._runner.plan = replace(plan, max_pages=plan.first_pages)  # so that requests compete for pages
         answers = model.generate_many(REQUESTS)
         assert model.stats().cache_tokens == 256
     assert essence(answers) == essence(expected)
@@ -109,11 +110,13 @@ def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every, ahead):
 def test_drafts_follow_a_step_that_is_still_in_flight(wrong_every):
     request, expected, in_flight = REQUESTS[0], undrafted("qwen3_vl")[0].token_ids, []
 
-    def guess(job, count):
-        in_flight.append(len(job.in_flight))
-        return [token ^ (at % wrong_every == 1) for at, token in enumerate(expected)][job.generated :][:count]
+    def guess(sequence, count):
+        in_flight.append(len(sequence.in_flight))
+        return [token ^ (at % wrong_every == 1) for at, token in enumerate(expected)][sequence.generated :][
+            :count
+        ]
 
-    with drafted("qwen3_vl", Scripted(guess, guesses_ahead=True)) as model:
+    with drafted("qwen3_vl", Scripted(guess, runs_ahead=True)) as model:
         as_on_a_gpu(model)
         answer = model.generate(**request)
         assert model.generate(**request).token_ids == expected  # now from the pages that it left
@@ -130,7 +133,7 @@ def test_ngrams_continue_a_loop():
 
 @pytest.mark.parametrize("ahead", [False, True])
 def test_drafting_that_never_pays_backs_off(ahead):
-    drafter = Scripted(lambda job, count: [319] * count, ahead)
+    drafter = Scripted(lambda sequence, count: [319] * count, ahead)
     with drafted("llama", drafter) as model:
         as_on_a_gpu(model, ahead)
         answer = model.generate("Go", max_tokens=256, ignore_eos=True, logit_bias={319: -100})
@@ -139,9 +142,9 @@ def test_drafting_that_never_pays_backs_off(ahead):
 
 
 def test_a_draft_model_that_is_out_of_context_is_left_alone(monkeypatch):
-    translate, calls = model_drafter.translate, []
-    monkeypatch.setattr(model_drafter, "translate", lambda *given: calls.append(1) or translate(*given))
-    monkeypatch.setattr(loading, "_DRAFT_CONTEXT", 16)
+    translate, calls = drafters.translate, []
+    monkeypatch.setattr(drafters, "translate", lambda *given: calls.append(1) or translate(*given))
+    monkeypatch.setattr(builder, "_DRAFT_CONTEXT", 16)
     with drafted("llama", tiny_checkpoint("llama"), context=None) as model:
         answer = model.generate("Go on", max_tokens=100, ignore_eos=True)
     assert answer.acceptance_rate is None
@@ -151,14 +154,14 @@ def test_a_draft_model_that_is_out_of_context_is_left_alone(monkeypatch):
 def test_a_draft_takes_no_room_for_graphs_of_its_tower(monkeypatch):
     monkeypatch.setattr(Ops, "replays", True)
     with drafted("llava_next", "int4", max_memory="400MiB") as model:
-        assert not model._worker.loop._drafter._runner.plan.graphs_tower
+        assert not model._worker.engine.speculator.drafter.engine.runner.plan.graphs_tower
 
 
 def test_the_draft_shares_max_memory():
     with fastlook.load(tiny_checkpoint("llama"), **EXACT, max_memory="20MiB") as alone:
         whole = alone._runner.plan.first_bytes
     with drafted("llama", tiny_checkpoint("llama"), max_memory="20MiB") as model:
-        share = model._worker.loop._drafter._runner.plan.first_bytes
+        share = model._worker.engine.speculator.drafter.engine.runner.plan.first_bytes
         assert whole + share > 20 * 2**20 >= model._runner.plan.first_bytes + share
 
 
@@ -180,21 +183,21 @@ def test_sampling_keeps_the_models_distribution(monkeypatch):
         first = plain.generate("Go", max_tokens=1).token_ids[0]
         logits, tokens = trace_logits(plain, "Go", forced=[first, 0])[1].topk(4)
     chances, guessed = dict(zip(tokens.tolist(), logits.softmax(0).tolist(), strict=True)), tokens[1].item()
-    with drafted("llama", Scripted(lambda job, count: [guessed])) as model:
+    with drafted("llama", Scripted(lambda sequence, count: [guessed])) as model:
         assert distribution_is_kept(model, first, guessed, chances)
-        append = Scheduler.append
+        sample = model._runner.ops.sample
 
-        def too_lenient(self, sequence, token):
-            draft = sequence.in_flight[0]
-            return append(self, sequence, draft[0] if draft and token == tokens[0] else token)
+        def too_lenient(*given):
+            drawn = sample(*given)
+            return drawn.masked_fill(drawn == tokens[0], guessed)
 
-        monkeypatch.setattr(Scheduler, "append", too_lenient)
+        monkeypatch.setattr(model._runner.ops, "sample", too_lenient)
         assert not distribution_is_kept(model, first, guessed, chances)
 
 
 def test_a_failing_draft_model_costs_only_speed():
     with (
-        drafted("llava_next", Scripted(lambda job, count: 1 / 0)) as model,
+        drafted("llava_next", Scripted(lambda sequence, count: 1 / 0)) as model,
         pytest.warns(fastlook.FastlookWarning),
     ):
         assert model.generate(**REQUESTS[0]).token_ids == undrafted("llava_next")[0].token_ids
@@ -226,12 +229,13 @@ def test_bad_options_are_refused_by_name(options, param):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("draft", ["ngram", "int4", "llava_next"])
-def test_drafts_are_checked_inside_graphs(draft):
+def test_drafts_are_verified_inside_graphs(draft, replayed):
     request = REQUESTS[0] | {"regex": "([a-c]{2}xyzw){9}"} if draft == "ngram" else REQUESTS[0]
     place = tiny_checkpoint(draft) if draft == "llava_next" else draft
     with drafted("llava_next", place, device="cuda", dtype="float16") as model:
+        replayed.clear()
         answer = model.generate(**request | {"logprobs": 0})
-        assert model._runner._graphs.find((5, model._runner.cache.page_table.shape[1], True))
+        assert any(shape.rows == 5 and shape.one_run for shape in replayed)
         stepwise = trace_logits(model, request["prompt"], request["images"], forced=answer.token_ids)
     assert answer.acceptance_rate > 0
     expected = stepwise.log_softmax(1).gather(1, torch.tensor(answer.token_ids)[:, None])[:, 0]

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fastlook._ops.reference import Ops
-from fastlook._speech.chooser import Draws, FrameChooser, Repeats
+from fastlook._speech.sampler import Draws, FrameChooser, Repeats
 from tests.speech import tiny
 from tests.speech.tiny import BEGIN, BOOKS, CODEBOOKS, END
 

@@ -14,13 +14,13 @@ from fastlook._checkpoint.metadata import parse_config
 from fastlook._checkpoint.original_higgs import converted_config
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights, WeightSource
+from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
-from fastlook._speech.chooser import Draws, FrameChooser, Repeats
-from fastlook._speech.loading import load_generator
-from fastlook._speech.network import load_network, read_shapes
+from fastlook._speech.family import speech_family
 from fastlook._speech.prompt import EncodedVoice, SpeechPrompts
+from fastlook._speech.sampler import Draws, FrameChooser, Repeats
 from tests.speech import tiny
-from tests.speech.tiny import BEGIN, BOOKS, CODEBOOKS, END
+from tests.speech.tiny import BEGIN, BOOKS, CODEBOOKS, END, load_generator
 from tests.support.checkpoints import published
 from tests.support.full_size import logits_error
 
@@ -39,7 +39,7 @@ def assert_greedy_frames_match(generator, voice):
         parts = prompt(text, voice)
         expected = tiny.oracle_frames(tiny.oracle_inputs(tiny.oracle(), parts))
         assert (expected[0] == BEGIN).all() and (expected[-1] == END).all()
-        np.testing.assert_array_equal(generator.generate(parts, GREEDY, 200), expected)
+        np.testing.assert_array_equal(generator._start_frames(parts, GREEDY, 200).result(), expected)
         lengths.append(len(expected))
     assert max(lengths) > 3 * BOOKS  # some frames lie between the pattern's start and its end
 
@@ -63,13 +63,13 @@ def test_logits_match_when_the_prompt_is_read_in_chunks_and_a_text_norm_on_audio
     generator = tiny.tiny_generator(chunk_rows=26)
     assert (tiny.our_logits(generator, parts, frames, GREEDY) - expected).abs().max() < 1e-3
 
-    text, audio = generator.network.text.layers, generator.network.audio.layers
-    audio[0] = replace(audio[0], attention=text[0].attention)
+    text, audio = (decoder.blocks for decoder in generator._runner.decoders)
+    audio[0] = replace(audio[0], norms=(text[0].norms[0], audio[0].norms[1]))
     assert (tiny.our_logits(generator, parts, frames, GREEDY) - expected).abs().max() > 0.1
 
 
 @pytest.mark.gpu
-def test_the_cuda_kernels_give_the_logits_and_the_draws(fast_ops):
+def test_the_cuda_kernels_give_the_logits_and_the_draws(fast_ops, monkeypatch):
     ops = fast_ops(torch.float16)
     generator = tiny.tiny_generator(device=ops.device, dtype=ops.dtype, ops=lambda *_: ops)
     ids = prompt()[0]
@@ -80,11 +80,15 @@ def test_the_cuda_kernels_give_the_logits_and_the_draws(fast_ops):
     draws, reference = Draws(0.8, 20, 0.9, seed=3), Ops(torch.device("cpu"), torch.float32)
     chooser, earlier = FrameChooser(CODEBOOKS, Repeats(), reference), parts[1]
     chooser.reset(draws, earlier)
-    with generator.running():
-        generator.begin(parts, draws)
-        for _ in range(40):
-            chooser.choose(generator.advance().cpu())
-            assert generator.chooser.frame.tolist() == chooser.frame.tolist()
+    sampler, expected = generator._runner.sampler, []
+
+    def watched(logits, sequences):
+        chooser.choose(logits.cpu().view(BOOKS, -1))
+        expected.append(chooser.frame.tolist())
+        return sampler(logits, sequences)
+
+    monkeypatch.setattr(generator._runner, "sampler", watched)
+    assert generator._start_frames(parts, draws, 41, ignore_end=True).result()[1:].tolist() == expected
 
 
 @pytest.mark.parametrize(("options", "bound"), [({"dtype": "bfloat16"}, 0.05), ({"quantize": "int8"}, 0.05)])
@@ -98,7 +102,7 @@ def test_frames_stop_where_the_context_ends():
     parts = prompt()
     generator = tiny.tiny_generator(context=len(parts[0]) + 5)
     expected = tiny.oracle_frames(tiny.oracle_inputs(tiny.oracle(), parts), most=6)
-    np.testing.assert_array_equal(generator.generate(parts, GREEDY, 200), expected)
+    np.testing.assert_array_equal(generator._start_frames(parts, GREEDY, 200).result(), expected)
 
 
 def test_logits_that_are_not_finite_are_an_error():
@@ -106,7 +110,9 @@ def test_logits_that_are_not_finite_are_an_error():
     tensors["model.norm.weight"] = torch.full((128,), torch.nan)
     checkpoint = replace(open_checkpoint(tiny.converted()), weights=TensorSource(tensors))
     with pytest.raises(GenerationError, match="not finite"):
-        load_generator(checkpoint, device="cpu", dtype="float32").generate(prompt(), Draws(), 20)
+        load_generator(checkpoint, device="cpu", dtype="float32")._start_frames(
+            prompt(), Draws(), 20
+        ).result()
 
 
 @pytest.mark.parametrize(
@@ -120,7 +126,7 @@ def test_logits_that_are_not_finite_are_an_error():
 def test_the_checkpoint_sets_what_counts_as_a_repeat(tmp_path, saved, repeats):
     folder = shutil.copytree(tiny.converted(), tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps(saved))
-    assert tiny.tiny_generator(folder).chooser._repeats == repeats
+    assert tiny.tiny_generator(folder)._runner.sampler.chooser._repeats == repeats
 
 
 def test_a_variant_of_the_original_layout_is_refused_by_name():
@@ -150,7 +156,9 @@ def test_every_published_tensor_maps_and_the_sizes_add_up():
     source, meta = Indexed(index["weight_map"]), torch.device("meta")
     checkpoint = replace(open_checkpoint(tiny.original()), config=config, weights=source)
     weights, ops = Weights(source, meta, torch.bfloat16), Ops(meta, torch.bfloat16)
-    load_network(*read_shapes(checkpoint), weights, ops, None, lambda linear: linear, lambda: None)
+    family = speech_family(checkpoint)
+    family.load_decoders(Loader(weights, ops))
+    family.load_encoder(weights, ops)
     assert source.names ^ source.read.keys() == {"audio_decoder_proj.text_lm_head.weight"}
     text_head = source.read["embed_tokens.weight"].nbytes
     assert (

@@ -9,9 +9,8 @@ import torch
 from fastlook._bench.speech_peer import random_speech_model
 from fastlook._bench.speech_presets import SPEECH_PRESETS, SPEECH_TEXT
 from fastlook._bench.speech_run import preset_checkpoint
-from fastlook._speech.chooser import Draws
-from fastlook._speech.loading import load_generator
 from fastlook._speech.prompt import EncodedVoice, SpeechPrompts
+from fastlook._speech.sampler import Draws
 from tests.speech import tiny
 from tests.support.command import run
 from tests.support.full_size import logits_error
@@ -33,10 +32,8 @@ def small(monkeypatch):
 def both_sides(name, device, dtype, voice_frames, steps):
     """Our logits, and a function that gives transformers' in a dtype."""
     with preset_checkpoint(name) as checkpoint:
-        generator = load_generator(checkpoint, device=device, dtype=dtype)
-    voice = EncodedVoice(
-        "Say it.", generator.network.books.delayed(tiny.random_frames(voice_frames, size=1024))
-    )
+        generator = tiny.load_generator(checkpoint, device=device, dtype=dtype)
+    voice = EncodedVoice("Say it.", generator._books.delayed(tiny.random_frames(voice_frames, size=1024)))
     parts = SpeechPrompts(checkpoint, generator.context).build(SPEECH_TEXT, voice)
     frames = tiny.random_frames(steps, seed=1, size=1024)
 
@@ -68,7 +65,7 @@ def test_the_preset_has_the_published_size():
 
 
 def test_the_command_reports_frames_a_second_beside_the_peers(small, monkeypatch):
-    monkeypatch.setattr("fastlook._runtime.bandwidth.read_bandwidth", lambda _: 1e9)
+    monkeypatch.setattr("fastlook._bench.bandwidth.read_bandwidth", lambda _: 1e9)
     flags = ("--device", "cpu", "--dtype", "float32", "--max-tokens", 12, "--runs", 1, "--sampled", "--json")
     done = run("bench", "--preset", small, "--peer", "transformers-eager", *flags)
     assert done.status == 0, done.err

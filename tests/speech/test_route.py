@@ -81,8 +81,10 @@ def test_the_other_routes_answer_for_a_speech_model(client):
 
 def test_a_client_that_leaves_stops_its_request(client, speaker, monkeypatch):
     started, left = threading.Event(), threading.Event()
-    advance = speaker._generator.advance
-    monkeypatch.setattr(speaker._generator, "advance", lambda: (started.set(), left.wait(60), advance()))
+    sampler = speaker._runner.sampler
+    monkeypatch.setattr(
+        speaker._runner, "sampler", lambda *given: (started.set(), left.wait(60), sampler(*given))[-1]
+    )
     before, body = speaker.stats().generated_tokens, json.dumps({"input": TEXT})
     with socket.create_connection((client.base_url.host, client.base_url.port)) as connection:
         connection.sendall(

@@ -3,15 +3,18 @@
 import functools
 import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from fastlook import Limits
 from fastlook._checkpoint.loader import open_checkpoint
+from fastlook._engine.config import EngineConfig
 from fastlook._speech.codebooks import Codebooks
-from fastlook._speech.loading import load_generator
+from fastlook._speech.frames import FrameModel
 from fastlook._speech.prompt import MARKERS
 from tests.support.checkpoints import randomize, scratch_folder, tiny_tokenizer
 
@@ -147,6 +150,10 @@ def original():
     return folder
 
 
+def load_generator(checkpoint, **options):
+    return FrameModel(EngineConfig(checkpoint, **options), Limits())
+
+
 def tiny_generator(folder=None, **options):
     return load_generator(
         open_checkpoint(folder or converted()), **{"device": "cpu", "dtype": "float32"} | options
@@ -176,19 +183,30 @@ def oracle_frames(inputs, most=200):
 
 @torch.no_grad()
 def oracle_logits(model, parts, frames):
-    """float32 [frames, codebooks * size]: what follows each of `frames`, from one pass."""
-    return model(**oracle_inputs(model, [*parts, frames])).logits[0, -len(frames) :].float().cpu()
+    """float32 [frames, codebooks * size]: what follows each of `frames` in an answer, from one pass."""
+    return (
+        model(**oracle_inputs(model, [*parts, np.full((1, BOOKS), model.config.audio_stream_bos_id), frames]))
+        .logits[0, -len(frames) :]
+        .float()
+        .cpu()
+    )
 
 
 def our_logits(generator, parts, frames, draws):
-    """The same, through the real prefill and step."""
-    rows = []
-    with generator.running():
-        generator.begin(parts, draws)
-        for frame in frames:
-            generator.chooser.frame.copy_(torch.from_numpy(frame))
-            rows.append(generator.advance().flatten().to("cpu", copy=True))
-    return torch.stack(rows)
+    """The same, through the real steps, with each frame forced on the sampler."""
+    sampler, rows = generator._runner.sampler, []
+
+    def forcing(logits, sequences):
+        rows.append(logits.flatten().to("cpu", copy=True))
+        output = sampler(logits, sequences)
+        if len(rows) <= len(frames):
+            frame = torch.from_numpy(frames[len(rows) - 1]).to(logits.device)
+            sampler._embedding.copy_(sampler._encoder.codes(frame[None]).sum(1))
+        return output
+
+    with mock.patch.object(generator._runner, "sampler", forcing):
+        generator._start_frames(parts, draws, len(frames) + 2, ignore_end=True).result()
+    return torch.stack(rows[1:])
 
 
 def random_frames(count, seed=0, size=BEGIN):

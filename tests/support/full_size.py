@@ -24,9 +24,9 @@ from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.reference import model_inputs, random_model
 from fastlook._bench.workload import QUESTION, photos
 from fastlook._checkpoint.loader import open_checkpoint
-from fastlook._engine.loading import load_checkpoint
-from fastlook._engine.tracing import trace_logits
+from fastlook._engine.model import load_checkpoint
 from tests.support.oracle import with_forced
+from tests.support.tracing import trace_logits
 
 
 class FullSize:

@@ -50,6 +50,13 @@ def timed_answer(model: "Model", question: str, photo: bytes, tokens: int, optio
     return TimedAnswer(answer, times[0], times[1], times[-1])
 
 
+def profile_every_thread() -> torch.profiler.profile:
+    """The engine has its own, which the profiler would not otherwise follow."""
+    return torch.profiler.profile(
+        experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)
+    )
+
+
 def check_length(written: int, tokens: int) -> None:
     if written != tokens:
         raise GenerationError(
@@ -96,9 +103,7 @@ class Meter:
     def profile(self, trace: Path) -> None:
         """Writes a Chrome trace of one short request."""
         photo = next(self.photos)
-        # The engine has its own thread, which the profiler would not otherwise follow.
-        every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-        with torch.profiler.profile(experimental_config=every_thread) as profiler:
+        with profile_every_thread() as profiler:
             self._uncached(photo, min(self.tokens, _PROFILED_TOKENS), GREEDY)
         profiler.export_chrome_trace(str(trace))
 

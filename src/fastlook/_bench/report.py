@@ -64,10 +64,10 @@ class Report:
     def record_reads(self, decoder: "Decoder") -> None:
         """What a decoding step reads, half-way through the answer."""
         positions = self._result["prompt_tokens"] + self._settings.max_tokens // 2
-        self.record({"bytes_per_token": decoder.weight_bytes + decoder.kv_bytes_per_token * positions})
+        self.record({"bytes_per_token": decoder.weight_bytes + decoder.cache_bytes_read(positions)})
 
     def measure_bandwidth(self, device: "torch.device") -> None:
-        from fastlook._runtime.bandwidth import read_bandwidth
+        from fastlook._bench.bandwidth import read_bandwidth
 
         with self.optional("bandwidth"):
             bandwidth = read_bandwidth(device)

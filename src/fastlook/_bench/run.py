@@ -63,7 +63,7 @@ class _Run:
         with torch_import.running():
             import_module("torch")
         with self._startup.running():
-            import_module("fastlook._engine.loading")
+            import_module("fastlook._engine.model")
         self._report.record({"fresh_process": fresh, "torch_import_s": torch_import.seconds})
 
     def _start(self, location: str | Path) -> tuple["Meter", "PeakMemory"]:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -16,12 +14,10 @@ from fastlook._bench.stopwatch import Stopwatch
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import WeightSource
-from fastlook._engine import loading
 from fastlook._engine.devices import starting_meanwhile
-from fastlook._engine.model import Model
+from fastlook._engine.model import Model, load_checkpoint
 from fastlook._engine.options import CHECKPOINT_PARTS, take_parts
 from fastlook._errors import InputError
-from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.weight import Quantizer, Weight
 
 _OPENED_WITH = ("model", *CHECKPOINT_PARTS)
@@ -43,18 +39,7 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )
-
-    def make_timed_quantizer(*arguments: Any) -> Quantizer:
-        quantizer = make_quantizer(*arguments)
-
-        def quantize(matrix: Tensor) -> Weight:
-            with _device_time(weights_time, matrix.device):
-                return quantizer(matrix)
-
-        return quantize
-
-    with patch.object(loading, "make_quantizer", make_timed_quantizer):
-        return loading.load_checkpoint(checkpoint, **options)
+    return load_checkpoint(checkpoint, **options)
 
 
 class _TimedSource(WeightSource):
@@ -73,6 +58,10 @@ class _TimedSource(WeightSource):
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         with _device_time(self._stopwatch, device):
             return self._source.matrix(name, shape, device, dtype)
+
+    def quantize(self, matrix: Tensor, quantizer: Quantizer) -> Weight:
+        with _device_time(self._stopwatch, matrix.device):
+            return quantizer(matrix)
 
 
 @contextmanager

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from fastlook import _process
 from fastlook._checkpoint.files import VOCABULARY_FILES, Files
 from fastlook._checkpoint.quick_import import import_transformers
 from fastlook._errors import LoadError
@@ -24,7 +25,8 @@ def read_config(files: Files) -> dict[str, Any]:
 
 def parse_config(raw: Mapping[str, Any], name: str) -> "PreTrainedConfig":
     """Fills in defaults and renames old keys. `auto_map` is never followed."""
-    import_transformers()
+    if _process.is_ours:
+        import_transformers()
     from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
     kind = raw.get("model_type")

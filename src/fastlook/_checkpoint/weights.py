@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastlook._quant.weight import Weight
+from fastlook._quant.weight import Quantizer, Weight
 
 
 class WeightSource(ABC):
@@ -23,6 +23,10 @@ class WeightSource(ABC):
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         """The `.weight` of a linear layer, still packed if it is stored that way."""
         return self.tensor(name, shape, device, dtype)
+
+    def quantize(self, matrix: Tensor, quantizer: Quantizer) -> Weight:
+        """Called with each of its matrices that is quantized while the model loads."""
+        return quantizer(matrix)
 
 
 @dataclass(frozen=True)

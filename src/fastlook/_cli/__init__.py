@@ -5,6 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+from fastlook import _process
 from fastlook._cli.terminal import print_error, show_warning
 from fastlook._errors import FastlookError
 
@@ -13,6 +14,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command and exit with its status. An error that the user can mend is one line."""
     from fastlook._cli.app import app
 
+    if arguments is None:  # otherwise another program is calling
+        _process.claim()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the locale cannot
     with warnings.catch_warnings():

@@ -11,14 +11,13 @@ from fastlook._checkpoint import generation
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._dropin import hqq
-from fastlook._dropin.fusing import fuse_in_place
-from fastlook._dropin.source import ModuleSource
+from fastlook._dropin.source import ModuleSource, fuse_in_place
 from fastlook._engine.devices import choose_dtype
-from fastlook._engine.loading import load_checkpoint, ops_for
-from fastlook._engine.model import Model
+from fastlook._engine.model import Model, load_checkpoint
 from fastlook._errors import InputError, LoadError
 from fastlook._limits import Limits
 from fastlook._models.registry import family_of
+from fastlook._ops.backends import choose_ops
 
 
 def from_transformers(
@@ -34,14 +33,16 @@ def from_transformers(
     checkpoint = describe(model, processor_or_tokenizer)
     family = family_of(checkpoint)
     device, dtype = _device_of(model), choose_dtype(checkpoint.dtype, torch.device("cpu"))
-    prefix = family.decoder_weights(Weights(checkpoint.weights, device, dtype))[0].prefix
-    layers = family.decoder.layers
+    prefix = family.body(Weights(checkpoint.weights, device, dtype)).prefix
+    layers = len(family.decoder.blocks)
     try:
         scheme = hqq.quantization_of(model, prefix, layers)
     except AttributeError as error:
         raise LoadError(f"This model's layers are not the ones that transformers builds: {error}.") from None
     # With operations of their own, since the engine's belong to its thread.
-    ready = hqq.replace_in_place(model, prefix, layers, lambda: ops_for(family, device, dtype, True))
+    prepared = hqq.replace_in_place(
+        model, prefix, layers, lambda: choose_ops(device, dtype, family.decoder.widths, True)
+    )
     fuse_in_place(model)
     return load_checkpoint(
         replace(checkpoint, scheme=scheme),
@@ -51,7 +52,7 @@ def from_transformers(
         max_memory=max_memory,
         limits=limits,
         in_place=True,
-        ready=ready,
+        prepared=prepared,
     )
 
 

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 
 from fastlook._errors import LoadError
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Linear
+from fastlook._ops.types import Linear, LinearSpec
 from fastlook._quant.concat import stack_rows
 from fastlook._quant.grid import pack_codes
 from fastlook._quant.scheme import WHOLE_ROW, Scheme, is_group_size
 from fastlook._quant.weight import IntWeight
 
 # The layers that the decoder multiplies as one.
-_PRODUCTS = (
+_LINEARS = (
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
     ("self_attn.o_proj",),
     ("mlp.gate_proj", "mlp.up_proj"),
@@ -27,21 +27,21 @@ _REMEDY = "Quantize every layer of the decoder with BaseQuantizeConfig(nbits=4, 
 
 
 class Int4Linear(nn.Module):
-    """Stands in for an `HQQLinear`, for inference. It is some rows of a product that the engine shares."""
+    """Stands in for an `HQQLinear`, for inference. It is some rows of a linear that the engine shares."""
 
-    def __init__(
-        self, ops: Ops, product: Linear, scheme: Scheme, shape: tuple[int, int], rows: slice
-    ) -> None:
+    def __init__(self, ops: Ops, linear: Linear, scheme: Scheme, shape: tuple[int, int], rows: slice) -> None:
         super().__init__()
-        self.ops, self.product, self.scheme = ops, product, scheme
-        self._product_rows, self.in_features = shape
+        self.ops, self.linear, self.scheme = ops, linear, scheme
+        self._linear_rows, self.in_features = shape
         self._rows = rows
         self.out_features = rows.stop - rows.start
 
     @torch.no_grad()
     def forward(self, x: Tensor) -> Tensor:
         flat = x.reshape(-1, self.in_features).to(self.ops.dtype).contiguous()
-        whole = self.ops.project_add(flat, self.product, flat.new_zeros(len(flat), self._product_rows))
+        whole = self.ops.linear(
+            flat, self.linear, LinearSpec(residual=flat.new_zeros(len(flat), self._linear_rows))
+        )
         return whole[:, self._rows].to(x.dtype).contiguous().view(*x.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
@@ -50,8 +50,8 @@ class Int4Linear(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """As an `nn.Linear`, on the host. Otherwise a saved model would lack its matrices."""
         columns = self(torch.eye(self.in_features, dtype=self.ops.dtype, device=self.ops.device))
-        if self.product.bias is not None:
-            bias = destination[f"{prefix}bias"] = self.product.bias[self._rows].to("cpu", copy=True)
+        if self.linear.bias is not None:
+            bias = destination[f"{prefix}bias"] = self.linear.bias[self._rows].to("cpu", copy=True)
             columns -= bias.to(columns.device)
         destination[f"{prefix}weight"] = columns.T.cpu().contiguous()
 
@@ -60,9 +60,9 @@ def is_hqq(module: object) -> bool:
     return any(kind.__name__ == "HQQLinear" for kind in type(module).__mro__)
 
 
-def _quantized_products(model: nn.Module, prefix: str, layers: int) -> Iterator[dict[str, Any]]:
+def _quantized_linears(model: nn.Module, prefix: str, layers: int) -> Iterator[dict[str, Any]]:
     for index in range(layers):
-        for names in _PRODUCTS:
+        for names in _LINEARS:
             paths = [f"{prefix}layers.{index}.{name}" for name in names]
             parts = {path: model.get_submodule(path) for path in paths}
             if any(is_hqq(part) or isinstance(part, Int4Linear) for part in parts.values()):
@@ -92,7 +92,7 @@ def _scheme_of(path: str, layer: Any) -> Scheme:
 def quantization_of(model: nn.Module, prefix: str, layers: int) -> Scheme | None:
     """Checks every layer, so that a model that is refused has not been touched."""
     scheme = None
-    for parts in _quantized_products(model, prefix, layers):
+    for parts in _quantized_linears(model, prefix, layers):
         schemes = {_scheme_of(path, layer) for path, layer in parts.items()}
         if len(schemes) > 1:
             raise LoadError(f"{', '.join(parts)} must have one group size. {_REMEDY}")
@@ -113,13 +113,11 @@ def _replace(model: nn.Module, parts: dict[str, Any], ops: Ops) -> None:
     weights = [_read(layer) for layer in parts.values()]
     biases = [layer.bias.detach().to(ops.dtype) for layer in parts.values() if layer.bias is not None]
     stacked = stack_rows(weights)
-    product = ops.prepare(stacked, torch.cat(biases) if biases else None)
+    linear = ops.prepare(stacked, torch.cat(biases) if biases else None)
     edges = [0, *accumulate(weight.shape[0] for weight in weights)]
     shape = edges[-1], weights[0].shape[1]
     for (path, layer), (start, stop) in zip(parts.items(), pairwise(edges), strict=True):
-        model.set_submodule(
-            path, Int4Linear(ops, product, _scheme_of(path, layer), shape, slice(start, stop))
-        )
+        model.set_submodule(path, Int4Linear(ops, linear, _scheme_of(path, layer), shape, slice(start, stop)))
 
 
 def _twin(linear: Linear) -> Linear:
@@ -136,12 +134,12 @@ def _twin(linear: Linear) -> Linear:
 def replace_in_place(
     model: nn.Module, prefix: str, layers: int, make_ops: Callable[[], Ops]
 ) -> dict[str, Linear]:
-    """One product at a time. Returns each by the path of its first layer, those of an earlier call too."""
-    products, ops = {}, None
-    for parts in _quantized_products(model, prefix, layers):
+    """One linear at a time. Returns each by the path of its first layer, those of an earlier call too."""
+    linears, ops = {}, None
+    for parts in _quantized_linears(model, prefix, layers):
         first = next(iter(parts))
         if is_hqq(parts[first]):
             ops = ops or make_ops()
             _replace(model, parts, ops)
-        products[first] = _twin(cast(Int4Linear, model.get_submodule(first)).product)
-    return products
+        linears[first] = _twin(cast(Int4Linear, model.get_submodule(first)).linear)
+    return linears

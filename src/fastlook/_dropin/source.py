@@ -1,4 +1,6 @@
-"""A model's own tensors as a weight source."""
+"""A model's own tensors as a weight source, laid out so that it and fastlook can both use them."""
+
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -6,6 +8,9 @@ from torch import Tensor, nn
 from fastlook._checkpoint.weights import WeightSource
 from fastlook._dropin.hqq import is_hqq
 from fastlook._errors import LoadError
+from fastlook._quant.concat import are_adjacent
+
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class ModuleSource(WeightSource):
@@ -37,3 +42,23 @@ class ModuleSource(WeightSource):
                 "Pass the whole model, with its language-model head, as transformers built it."
             )
         return found.detach().to(device, dtype).contiguous()
+
+
+def _fused_layers(model: nn.Module) -> Iterator[list[nn.Linear]]:
+    for module in model.modules():
+        for names in _FUSED:
+            layers = [layer for name in names if type(layer := getattr(module, name, None)) is nn.Linear]
+            if len(layers) == len(names):
+                yield layers
+
+
+def fuse_in_place(model: nn.Module) -> None:
+    """Makes parameters views of one tensor. Values stay as they are, and one group at most is held twice."""
+    for layers in _fused_layers(model):
+        weights = [layer.weight.data for layer in layers]
+        if len({(w.dtype, w.shape[1]) for w in weights}) > 1 or are_adjacent(weights):
+            continue
+        with torch.inference_mode(weights[0].is_inference()):  # what could be trained still can
+            views = torch.cat(weights).split([len(weight) for weight in weights])
+            for layer, view in zip(layers, views, strict=True):
+                layer.weight.data = view

@@ -5,17 +5,13 @@ import traceback
 import torch
 
 from fastlook._errors import FastlookError, GenerationError
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # PyTorch's CPU allocator raises a plain RuntimeError.
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
+from fastlook._runtime.memory import is_out_of_memory
 
 
 def out_of_memory(device: torch.device | str) -> GenerationError:
     return GenerationError(
-        f"This request ran out of memory on {device}. Free some, lower "
-        "max_image_tokens, or load the model with a smaller context= or with quantize=."
+        f"This request ran out of memory on {device}. Free some, send less (lower "
+        "max_image_tokens, or a shorter recording), or load the model with a smaller context= or quantize=."
     )
 
 

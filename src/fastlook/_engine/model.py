@@ -3,65 +3,94 @@
 import gc
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections import abc
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from typing import Any, Self, Unpack
 
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._engine.answer import Answer, Stats
+from fastlook._engine.builder import build_engine, explaining_memory
+from fastlook._engine.config import EngineConfig
 from fastlook._engine.failures import out_of_memory
-from fastlook._engine.loop import Loop
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
 from fastlook._engine.request import Event, Outcome, Request
 from fastlook._engine.settings import read_settings
 from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
-from fastlook._errors import FastlookError, InputError
+from fastlook._errors import FastlookError, GenerationError, InputError
 from fastlook._limits import Limits
 from fastlook._media.reader import ImageSource
 from fastlook._media.snapshots import snapshot
-from fastlook._models.family import Family
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
-from fastlook._runtime.job import Job, Trace
 from fastlook._runtime.memory import release_unused
 from fastlook._runtime.runner import Runner
+from fastlook._runtime.sequence import Sequence, Trace
 
-PromptInput = str | Sequence[Mapping[str, Any]]
-Images = ImageSource | Sequence[ImageSource] | None
+PromptInput = str | abc.Sequence[Mapping[str, Any]]
+Images = ImageSource | abc.Sequence[ImageSource] | None
 
 
-class Model:
+class BaseModel:
+    """An engine on its own thread."""
+
+    def __init__(self, config: EngineConfig, limits: Limits) -> None:
+        engine = build_engine(config)
+        self.name: str = config.checkpoint.name
+        self.context: int = engine.runner.plan.context
+        self.device: torch.device = engine.runner.ops.device
+        self.dtype: torch.dtype = engine.runner.ops.dtype
+        self.limits: Limits = limits
+        with explaining_memory(self.device):
+            self._worker = Worker(engine)
+        self._stop_worker = weakref.finalize(self, self._worker.close)
+
+    def stats(self) -> Stats:
+        return self._worker.stats()
+
+    def close(self) -> None:
+        """Fails the requests that are still running, and gives the memory back."""
+        self._stop_worker()
+        gc.collect()
+        release_unused(self.device)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        kind = type(self).__name__
+        return f"<fastlook.{kind} {self.name!r} on {self.device}, {self.dtype}, context {self.context}>"
+
+    @property
+    def _runner(self) -> Runner:
+        self._worker.check_open()
+        assert self._worker.engine
+        return self._worker.engine.runner
+
+
+class Model(BaseModel):
     """A loaded model, made by `fastlook.load`. Any number of threads and tasks may use it at once."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        family: Family,
-        runner: Runner,
-        limits: Limits,
-        make_loop: Callable[[Runner], Loop] = Loop,
-    ) -> None:
-        self.name: str = checkpoint.name
-        self.context: int = runner.plan.context
-        self.device: torch.device = runner.ops.device
-        self.dtype: torch.dtype = runner.ops.dtype
-        self.limits: Limits = limits
+    def __init__(self, config: EngineConfig, limits: Limits) -> None:
+        super().__init__(config, limits)
+        checkpoint, family = config.checkpoint, config.family
         self.supports_images: bool = family.vision is not None
         self._vocab_size = family.decoder.vocab_size
         self._defaults = checkpoint.sampling_defaults
         self._token_name = checkpoint.tokenizer.convert_ids_to_tokens
         self._end_tokens = checkpoint.eos_token_ids
-        self._window = runner.plan.max_running + 16
+        self._window = self._runner.plan.max_running + 16
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
-        self._worker = Worker(runner, make_loop)
-        self._stop_worker = weakref.finalize(self, self._worker.close)
 
     @property
     def supports_tools(self) -> bool:
@@ -108,35 +137,16 @@ class Model:
         """Samples and their rate, from a speech model. docs/speech.md has the options."""
         raise InputError(f"{self.name} cannot speak. Speech needs a Higgs Audio v2 model.", "model")
 
-    def stats(self) -> Stats:
-        return self._worker.stats()
-
     def clear_caches(self) -> None:
-        """Forgets every image and prefix, so that later requests reuse nothing."""
-        self._worker.clear_caches()
+        """Forgets every image and prefix, and gives back the memory by which the cache has grown."""
         self._prompts.pictures.clear()
+        with suppress(GenerationError):  # it is closed
+            self._worker.call(lambda engine: engine.clear_caches()).result()
 
     def close(self) -> None:
         """Fails the requests that are still running, and gives the memory back."""
-        self._stop_worker()
         self._prompts.pictures.clear()
-        gc.collect()
-        release_unused(self.device)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<fastlook.Model {self.name!r} on {self.device}, {self.dtype}, context {self.context}>"
-
-    @property
-    def _runner(self) -> Runner:
-        self._worker.check_open()
-        assert self._worker.loop
-        return self._worker.loop.runner
+        super().close()
 
     def _outcomes(self, requests: Iterable[Mapping[str, Any]]) -> Generator[Outcome, None, None]:
         if isinstance(requests, str | Mapping) or not isinstance(requests, Iterable):
@@ -185,9 +195,11 @@ class Model:
             except MemoryError:
                 raise out_of_memory("cpu") from None
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
-            job = Job(built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace)
+            sequence = Sequence(
+                built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace
+            )
             self._check_known(max(built.text_ids(), default=0))
-            request = Request(job, settings, self._vocabulary, self._end_tokens, started, send, streams)
+            request = Request(sequence, settings, self._vocabulary, self._end_tokens, started, send, streams)
             self._worker.submit(request)
             return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives
 
@@ -201,3 +213,14 @@ class Model:
                 "has no embedding for. Remove it.",
                 "prompt",
             )
+
+
+def load_checkpoint(checkpoint: Checkpoint, limits: Limits | None = None, **options: Any) -> Model:
+    """`options` are the fields of `EngineConfig`."""
+    return Model(EngineConfig(checkpoint, **options), checked_limits(limits))
+
+
+def checked_limits(limits: Limits | None) -> Limits:
+    if not isinstance(limits, Limits | None):
+        raise InputError(f"limits must be a fastlook.Limits, not {limits!r}.", "limits")
+    return limits or Limits()

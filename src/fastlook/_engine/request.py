@@ -1,4 +1,4 @@
-"""Turns one job's tokens into text, and decides when its answer is over."""
+"""Turns one sequence's tokens into text, and decides when its answer is over."""
 
 import time
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from fastlook._engine.answer import Answer, FinishReason, Piece, Timings, TokenL
 from fastlook._engine.settings import Settings
 from fastlook._errors import FastlookError
 from fastlook._prompt.detokenizer import Vocabulary
-from fastlook._runtime.job import Job
 from fastlook._runtime.sampler import Scores
+from fastlook._runtime.sequence import Sequence
 
 Outcome = Answer | FastlookError
 Event = Piece | Outcome
@@ -19,7 +19,7 @@ class Request:
 
     def __init__(
         self,
-        job: Job,
+        sequence: Sequence,
         settings: Settings,
         vocabulary: Vocabulary,
         end_tokens: frozenset[int],
@@ -27,11 +27,11 @@ class Request:
         send: Callable[[Event], None],
         streams: bool,
     ) -> None:
-        self.job = job
+        self.sequence = sequence
         self.send = send
         self._vocabulary = vocabulary
         # A grammar that has ended allows nothing more, whatever ignore_eos says.
-        self._end_tokens = frozenset() if settings.ignore_eos and not job.grammar else end_tokens
+        self._end_tokens = frozenset() if settings.ignore_eos and not sequence.grammar else end_tokens
         self._streams = streams
         self._text = vocabulary.text_stream(settings.stop)
         self._pieces: list[str] = []
@@ -40,23 +40,23 @@ class Request:
         self._started = self._first_token_at = started
 
     def accept(self, token: int, scores: Scores | None) -> Answer | None:
-        """Takes the token that was just appended to the job. Returns the answer if that ends it."""
-        job = self.job
-        if job.generated == 1:
+        """Takes the token that was just appended to the sequence. Returns the answer if that ends it."""
+        sequence = self.sequence
+        if sequence.generated == 1:
             self._first_token_at = time.perf_counter()
         if scores:
             top = tuple(self._logprob(*candidate) for candidate in scores.top)
             self._logprobs.append(self._logprob(token, scores.chosen, top))
         if token in self._end_tokens:
             return self._finish("", "stop")
-        if job.penalties is not None:
-            job.penalties.record(token)
-        if job.grammar:
-            job.grammar.accept(token)
+        if sequence.penalties is not None:
+            sequence.penalties.record(token)
+        if sequence.grammar:
+            sequence.grammar.accept(token)
         text = self._text.push(token)
-        if self._text.stopped or (job.grammar and job.grammar.complete):
+        if self._text.stopped or (sequence.grammar and sequence.grammar.complete):
             return self._finish(text, "stop")
-        if len(job.tokens) == job.limit:
+        if len(sequence.tokens) == sequence.limit:
             return self._finish(text, "length")
         if text:
             self._emit(text)
@@ -76,21 +76,21 @@ class Request:
             self.send(piece)
 
     def _finish(self, text: str, reason: FinishReason) -> Answer:
-        job, now = self.job, time.perf_counter()
+        sequence, now = self.sequence, time.perf_counter()
         text += self._text.finish()
         if text or len(self._logprobs) > self._logprobs_sent:
             self._emit(text)
         return Answer(
             text="".join(self._pieces),
-            token_ids=job.tokens[job.prompt_length :],
-            prompt_tokens=job.prompt_length,
-            cached_tokens=job.reused or 0,
+            token_ids=sequence.tokens[sequence.prompt_length :],
+            prompt_tokens=sequence.prompt_length,
+            cached_tokens=sequence.reused or 0,
             finish_reason="stop" if self._text.stopped else reason,
             timings=Timings(
                 ttft_ms=1e3 * (self._first_token_at - self._started),
-                decode_tok_s=(job.generated - 1) / max(now - self._first_token_at, 1e-9),
+                decode_tok_s=(sequence.generated - 1) / max(now - self._first_token_at, 1e-9),
                 total_ms=1e3 * (now - self._started),
             ),
-            logprobs=None if job.sampling.logprobs is None else self._logprobs,
-            acceptance_rate=job.accepted / job.drafted if job.drafted else None,
+            logprobs=None if sequence.sampling.logprobs is None else self._logprobs,
+            acceptance_rate=sequence.accepted / sequence.drafted if sequence.drafted else None,
         )

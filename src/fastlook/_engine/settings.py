@@ -11,7 +11,7 @@ from typing import Any
 
 from fastlook._engine.options import Options
 from fastlook._errors import InputError, LimitError
-from fastlook._runtime.job import Sampling
+from fastlook._runtime.sampling import Sampling
 
 _MAX_LOGPROBS = 20
 _MAX_STOP_STRINGS = 256  # each is searched for after every token, on the thread that all requests share

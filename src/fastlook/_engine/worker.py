@@ -1,4 +1,4 @@
-"""The thread that owns a model's loop. Other threads reach it only through its inbox."""
+"""The thread that owns an engine. Other threads reach it only through its inbox."""
 
 import logging
 import os
@@ -8,34 +8,33 @@ from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
 from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import torch
 
 from fastlook._engine.answer import Stats
-from fastlook._engine.loop import Loop
-from fastlook._engine.request import Request
+from fastlook._engine.engine import Client, Engine
+from fastlook._engine.failures import explain
 from fastlook._errors import GenerationError
-from fastlook._kernels.cpu.processor import end_idle_threads
-from fastlook._runtime.runner import Runner
 
+T = TypeVar("T")
 _CLOSED = "The model is closed. Load it again to use it."
 _FORKED = "A model does not survive a fork. Load it in the process that uses it."
+# What to do with the engine, and who is told if it has stopped by then.
+_Message = tuple[Callable[[Engine], object], Callable[[GenerationError], object]]
 
 
 class Worker:
-    def __init__(self, runner: Runner, make_loop: Callable[[Runner], Loop] = Loop) -> None:
-        self.loop: Loop | None = make_loop(runner)
-        self._last_stats = self.loop.stats(healthy=False)
+    def __init__(self, engine: Engine) -> None:
+        self.engine: Engine | None = engine
+        self._last_stats = engine.stats(healthy=False)
         # SimpleQueue.put is safe inside finalizers, from where dropped streams cancel.
-        self._inbox: SimpleQueue[Request | Callable[[Loop], None] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[_Message | None] = SimpleQueue()
         self._stopped: str | None = None
         self._process = os.getpid()
         self._gate = threading.RLock()  # nothing enters the inbox after its last reading
         ready: Future[None] = Future()
         self._thread = threading.Thread(target=self._run, args=(ready,), name="fastlook", daemon=True)
-        self._on_cpu = runner.ops.device.type == "cpu"
-        if self._on_cpu:
-            end_idle_threads()  # those that loaded the weights
         self._thread.start()
         try:
             ready.result()
@@ -49,70 +48,76 @@ class Worker:
         if self._stopped:
             raise GenerationError(self._stopped)
 
-    def submit(self, request: Request) -> None:
-        if self._on_cpu:
-            end_idle_threads()
-        with self._gate:
-            self.check_open()
-            self._inbox.put(request)
+    def submit(self, client: Client) -> None:
+        self._post((lambda engine: engine.add(client), client.send))
 
-    def cancel(self, request: Request) -> None:
-        if not request.job.finished:
-            self._inbox.put(lambda loop: loop.cancel(request))
+    def cancel(self, client: Client) -> None:
+        if not client.sequence.finished:
+            self._inbox.put((lambda engine: engine.cancel(client), id))
 
-    def clear_caches(self) -> None:
-        self._inbox.put(lambda loop: loop.clear_caches())
+    def call(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Runs `function` between two turns."""
+        future: Future[Any] = Future()
+
+        def run(engine: Engine) -> None:
+            try:
+                future.set_result(function(engine))
+            except Exception as error:
+                future.set_exception(explain(error, engine.runner.ops.device))
+            except BaseException as error:  # it stops the engine
+                future.set_exception(GenerationError(f"The engine stopped: {error}"))
+                raise
+
+        self._post((run, future.set_exception))
+        return future
 
     def stats(self) -> Stats:
-        loop = self.loop
+        engine = self.engine
         healthy = not self._stopped and os.getpid() == self._process
-        return loop.stats(healthy) if loop else self._last_stats
+        return engine.stats(healthy) if engine else self._last_stats
 
     def close(self) -> None:
         self._inbox.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _post(self, message: _Message) -> None:
+        with self._gate:
+            self.check_open()
+            self._inbox.put(message)
+
     def _run(self, ready: Future[None]) -> None:
-        assert self.loop
-        device = self.loop.runner.ops.device
-        reason = _CLOSED
-        try:
-            with (
-                torch.inference_mode(),
-                torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
-            ):
-                self.loop.warm_up()
+        assert self.engine
+        device, reason = self.engine.runner.ops.device, _CLOSED
+        with torch.inference_mode(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+            try:
+                self.engine.warm_up()
                 ready.set_result(None)
-                self._serve(self.loop)
-        except BaseException as error:
-            cause = f"{type(error).__name__}: {error}".rstrip(". ")
-            reason = f"The engine stopped: {cause}. Load the model again."
-            if ready.done():
-                logging.getLogger("fastlook").exception("The engine stopped.")
-            else:
-                ready.set_exception(error)
-        self._shut_down(self.loop, reason)
-
-    def _serve(self, loop: Loop) -> None:
-        while True:
-            while loop.idle or not self._inbox.empty():
-                message = self._inbox.get()
-                if message is None:
-                    return
-                if isinstance(message, Request):
-                    loop.add(message)
+                self._serve(self.engine)
+            except BaseException as error:
+                cause = f"{type(error).__name__}: {error}".rstrip(". ")
+                reason = f"The engine stopped: {cause}. Load the model again."
+                if ready.done():
+                    logging.getLogger("fastlook").exception("The engine stopped.")
                 else:
-                    message(loop)
-                del message  # or an idle model would keep its last request's images
-            loop.turn()
+                    ready.set_exception(error)
+            self._shut_down(self.engine, reason)
 
-    def _shut_down(self, loop: Loop, reason: str) -> None:
+    def _serve(self, engine: Engine) -> None:
+        while True:
+            while engine.idle or not self._inbox.empty():
+                if (message := self._inbox.get()) is None:
+                    return
+                message[0](engine)
+                del message  # or an idle model would keep its last request's images
+            engine.turn()
+
+    def _shut_down(self, engine: Engine, reason: str) -> None:
         with self._gate:
             self._stopped = reason
-        self._last_stats = replace(loop.stats(healthy=False), running=0, waiting=0, cache_tokens_in_use=0)
+        self._last_stats = replace(engine.stats(healthy=False), running=0, waiting=0, cache_tokens_in_use=0)
         while not self._inbox.empty():
-            if isinstance(message := self._inbox.get(), Request):
-                loop.add(message)
-        loop.abandon(reason)
-        self.loop = None
+            if message := self._inbox.get():
+                message[1](GenerationError(reason))
+        engine.close(reason)
+        self.engine = None

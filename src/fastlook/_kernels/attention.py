@@ -9,6 +9,7 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Kernel, Launcher
 
+LOG2_E = math.log2(math.e)
 _NO_WINDOW = 2**30
 _MAX_SPLITS = 16
 MOST_SHORT_ROWS = 5
@@ -33,7 +34,6 @@ class PagedAttention:
         self._one_row = self._variant(warps=8, tiles=1, prefetch=True) if is_dense else self._any_rows
         self._short_run = self._variant(warps=6, tiles=3, prefetch=True)  # small, to fit beside the products
         self._long_run = self._variant(warps=12, tiles=4)
-        self._scale = math.log2(math.e) / math.sqrt(head_dim)
         self._most_blocks = 8 * launcher.card.multiprocessors
         self._mailboxes = torch.zeros(
             self._most_blocks, 8, head_dim // 2, 4, device=launcher.device, dtype=torch.float32
@@ -48,6 +48,7 @@ class PagedAttention:
         tables: Tensor,
         page_table: Tensor,
         window: int | None,
+        scale: float,
         one_run: bool,
         out: Tensor,
     ) -> None:
@@ -66,7 +67,7 @@ class PagedAttention:
             (max(splits * tasks, multiprocessors),),
             *(queries, queries.stride(0), rows, row_step, splits, cache),
             *(lengths, cached, tables, page_table, page_table.stride(0)),
-            *(window or _NO_WINDOW, self._scale, self._mailboxes, out),
+            *(window or _NO_WINDOW, LOG2_E * scale, self._mailboxes, out),
         )
 
     def _variant(self, warps: int, tiles: int, prefetch: bool = False) -> _Variant:

@@ -1,24 +1,28 @@
 """Launches flash.cu and flash_split.cu."""
 
-import math
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from fastlook._kernels.attention import LOG2_E
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Card, Kernel, Launcher
 
 _THREADS, _QUERIES = 256, 128  # of a block
 _MOST_SPLITS = 16
+WIDEST_WHOLE_HEAD = 256  # a wider one takes several blocks, which flash_split.cu does not offer
 
 
 def serves(card: Card, head_dim: int) -> bool:
-    return card.architecture == 90 and head_dim in (16, 64, 72, 80, 128)
+    return card.architecture == 90 and head_dim in (16, 64, 72, 80, 128, 256, 512)
 
 
 def _shared_bytes(head_dim: int) -> int:
-    return 6 * -(-head_dim // 64) * 8192 + 1024
+    panels = -(-head_dim // 64)
+    return (
+        6 * panels if head_dim <= WIDEST_WHOLE_HEAD else 3 * panels + WIDEST_WHOLE_HEAD // 64
+    ) * 8192 + 1024
 
 
 def _partial_bytes(head_dim: int) -> int:
@@ -44,8 +48,8 @@ def _split_kernels(heads: int, kv_heads: int, head_dim: int, window: int | None)
     return attend, Kernel(program, "merge_splits", _THREADS)
 
 
-def _scale(head_dim: int) -> float:
-    return math.log2(math.e) / math.sqrt(head_dim)
+def _blocks(heads: int, head_dim: int) -> int:
+    return heads * -(-head_dim // WIDEST_WHOLE_HEAD)
 
 
 def over_pages(
@@ -55,14 +59,15 @@ def over_pages(
     pages: Tensor,
     length: int,
     window: int | None,
+    scale: float,
     out: Tensor,
 ) -> None:
     """Causal attention of the last rows [rows, heads, head_dim] of a sequence of `length` cached tokens."""
     rows, heads, head_dim = queries.shape
     launcher(
         _kernel(heads, cache.shape[2], head_dim, True, window),
-        (heads, -(-rows // _QUERIES)),
-        *(queries, cache, None, queries.stride(0), pages, rows, length, _scale(head_dim), out),
+        (_blocks(heads, head_dim), -(-rows // _QUERIES)),
+        *(queries, cache, None, queries.stride(0), pages, rows, length, LOG2_E * scale, out),
     )
 
 
@@ -74,6 +79,7 @@ def over_split_pages(
     tables: Tensor,
     page_table: Tensor,
     window: int | None,
+    scale: float,
     out: Tensor,
 ) -> None:
     """`over_pages` for one short run and its padding, whose rows of `out` are left unwritten."""
@@ -86,7 +92,7 @@ def over_split_pages(
         attend,
         (kv_heads, splits, query_blocks),
         *(queries, queries.stride(0), rows, cache, lengths, tables, page_table, page_table.stride(0)),
-        *(_scale(head_dim), parts),
+        *(LOG2_E * scale, parts),
     )
     launcher(merge, (-(-rows * heads * head_dim // (2 * _THREADS)),), parts, splits, rows, lengths, out)
 
@@ -97,7 +103,7 @@ def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tens
     out = queries.new_empty(queries.shape)
     launcher(
         _kernel(heads, heads, head_dim, False),
-        (heads, -(-rows // _QUERIES), tiles),
-        *(queries, keys, values, queries.stride(1), None, rows, rows, _scale(head_dim), out),
+        (_blocks(heads, head_dim), -(-rows // _QUERIES), tiles),
+        *(queries, keys, values, queries.stride(1), None, rows, rows, LOG2_E * head_dim**-0.5, out),
     )
     return out

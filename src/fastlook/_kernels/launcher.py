@@ -77,11 +77,11 @@ class Launcher:
             self._arguments.raw = pack_arguments(arguments)
             self._launch(kernel, (*grid, 1, 1)[:3])
 
-    def compile_ahead(self, rehearse: Callable[[], None]) -> None:
-        """Runs `rehearse` with its launches noted instead of made, and compiles them all in parallel."""
+    def compile_ahead(self, warm_up: Callable[[], None]) -> None:
+        """Runs `warm_up` with its launches noted instead of made, and compiles them all in parallel."""
         noted = self._noted = set()
         try:
-            rehearse()
+            warm_up()
         finally:
             self._noted = None
         programs = list(noted - self.modules.keys())

@@ -8,6 +8,7 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Card, Kernel, Launcher
 from fastlook._kernels.packing import Format, Matrix
+from fastlook._kernels.rowwise import ACTIVATIONS
 from fastlook._kernels.tiling import Problem, choose_tiling, row_bucket
 
 _NARROW = 3072  # below this, tiles of 16 features are too few to keep every multiprocessor reading
@@ -21,7 +22,11 @@ class Epilogue(IntEnum):
     LOGITS = 4
 
 
-class Heads(NamedTuple):
+class Fusion(NamedTuple):
+    """An epilogue, with the constants that it needs."""
+
+    epilogue: Epilogue = Epilogue.STORE
+    activation: str = "silu"
     heads: int = 1
     kv_heads: int = 1
     head_dim: int = 16
@@ -34,12 +39,14 @@ class Plan(NamedTuple):
     mailboxes: int = 0  # of 16 bytes, which must be zero, for blocks to add up their parts
 
 
-def plan_product(
-    card: Card, matrix: Matrix, rows: int, epilogue: Epilogue, norm: bool, biased: bool, heads: Heads
-) -> Plan:
+def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, biased: bool) -> Plan:
     constants = {"FORMAT": matrix.format, "N": matrix.rows, "K": matrix.columns, "GROUP": matrix.group}
-    constants |= {"EPILOGUE": epilogue, "BIAS": biased}
-    constants |= {"HEADS": heads.heads, "KV_HEADS": heads.kv_heads, "HEAD_DIM": heads.head_dim}
+    constants |= {
+        "EPILOGUE": fusion.epilogue,
+        "ACTIVATION": ACTIVATIONS.index(fusion.activation),
+        "BIAS": biased,
+    }
+    constants |= {"HEADS": fusion.heads, "KV_HEADS": fusion.kv_heads, "HEAD_DIM": fusion.head_dim}
     problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, row_bucket(rows), norm)
     if matrix.format == Format.DENSE and rows == 1 and min(matrix.rows, matrix.columns) < _NARROW:
         return _plan_matvec(problem, constants)

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Kernel, Launcher
 
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu")  # as common.cuh numbers them
 _FIND_LEADERS = Kernel(Program("sample.cu"), "find_leaders", 1024)
 _SAMPLE = Kernel(Program("sample.cu"), "sample", 1024)
 
@@ -21,10 +22,10 @@ class Source(IntEnum):
 
 
 @cache
-def _rows_kernel(width: int, source: Source, to_fp8: bool) -> Kernel:
+def _rows_kernel(width: int, source: Source, to_fp8: bool, activation: str = "silu") -> Kernel:
     threads = min(-(-width // 1024) * 32, 1024)
     program = Program.of("rows.cu", WIDTH=width, THREADS=threads, SOURCE=source, TO_FP8=to_fp8)
-    return Kernel(program, "rows", threads)
+    return Kernel(program.extended(ACTIVATION=ACTIVATIONS.index(activation)), "rows", threads)
 
 
 def transform_rows(
@@ -35,6 +36,7 @@ def transform_rows(
     eps: float = 0,
     to_fp8: bool = False,
     bias: Tensor | None = None,
+    activation: str = "silu",
 ) -> tuple[Tensor, Tensor | None]:
     """The result for x [rows, width], and with `to_fp8` each row's scale. A gate's overwrites half of x."""
     rows, width = len(x), x.shape[1] // (2 if source == Source.GATED else 1)
@@ -44,18 +46,18 @@ def transform_rows(
         out = x.new_empty(rows, width, dtype=torch.float8_e4m3fn if to_fp8 else x.dtype)
     scales = x.new_empty(rows, 1, dtype=torch.float32) if to_fp8 else None
     arguments = (x, x.stride(0), weight, float(eps), out, out.stride(0), scales, bias)
-    launcher(_rows_kernel(width, source, to_fp8), (rows,), *arguments)
+    launcher(_rows_kernel(width, source, to_fp8, activation), (rows,), *arguments)
     return out, scales
 
 
 @cache
-def _rotate_kernel(heads: int, kv_heads: int, head_dim: int, qk_norm: bool) -> Kernel:
+def _rotate_kernel(heads: int, kv_heads: int, head_dim: int, pairs: int, qk_norm: bool) -> Kernel:
     all_heads = heads + 2 * kv_heads
     warp_heads = max(4, -(-all_heads // 16))
     program = Program.of(
         "rotate.cu", HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, QK_NORM=qk_norm, WARP_HEADS=warp_heads
     )
-    return Kernel(program, "rotate", 32 * -(-all_heads // warp_heads))
+    return Kernel(program.extended(PAIRS=pairs), "rotate", 32 * -(-all_heads // warp_heads))
 
 
 def rotate(
@@ -68,7 +70,9 @@ def rotate(
 ) -> None:
     """With a cache, x [rows, heads, head_dim] ends in its keys and values, which are written there."""
     kv_heads = 0 if cache is None else cache.shape[2]
-    kernel = _rotate_kernel(x.shape[1] - 2 * kv_heads, kv_heads, x.shape[2], norms is not None)
+    kernel = _rotate_kernel(
+        x.shape[1] - 2 * kv_heads, kv_heads, x.shape[2], table.shape[1], norms is not None
+    )
     launcher(kernel, (len(x),), x, x.stride(0), table, *(norms or (None, None, 0.0)), slots, cache)
 
 

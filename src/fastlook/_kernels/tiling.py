@@ -10,7 +10,7 @@ from typing import NamedTuple
 from fastlook._kernels.launcher import Card
 from fastlook._kernels.packing import Format
 
-ROW_BUCKETS = (1, 4, 5, 8, 16, 32)  # five rows are a token and the default number of guesses
+ROW_BUCKETS = (1, 4, 5, 8, 16, 32)  # five rows are a token and the default number of drafts
 _RESERVED_PER_BLOCK = 1024
 
 

@@ -1,9 +1,9 @@
 """What the engine needs to know about a kind of model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +11,27 @@ from torch import Tensor
 
 from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
-from fastlook._models.decoder_config import DecoderConfig
+from fastlook._models.decoder import Decoder, DecoderConfig, Head
+from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
+from fastlook._ops.types import Linear
+from fastlook._quant.weight import Quantizer, Weight
+
+T = TypeVar("T")
+# Work that the engine can pause. It yields what each slice cost, in patches through the whole tower.
+Sliced = Generator[float, None, T]
+# uint8 pixels [height, width, 3] and their plans, to features [depth, plan.tokens, hidden] for each. Those at
+# depth 0 replace the placeholders' embeddings, and those at depth d are added to the same rows after
+# block d - 1. Nothing in it may wait for the device.
+Encoder = Callable[[Sequence[tuple[np.ndarray, ImagePlan]]], Sliced[list[Tensor]]]
 
 
-class ImageEncoder(Protocol):
-    def __call__(self, pixels: Tensor, plan: ImagePlan) -> Tensor:
-        """uint8 [height, width, 3], on the host or the device, to features [depth, plan.tokens, hidden].
-
-        Features at depth 0 replace the placeholders' embeddings. Those at depth d are added to the
-        same rows after decoder layer d - 1. Nothing here may wait for the device.
-        """
+def finish(work: Sliced[T]) -> T:
+    try:
+        while True:
+            next(work)
+    except StopIteration as end:
+        return end.value
 
 
 def plain_positions(length: int) -> NDArray[np.int32]:
@@ -34,6 +44,8 @@ class Vision(ABC):
     placeholder: str  # the text that the chat template writes for one image
     image_token_id: int  # the token whose embedding a row of features replaces
     depth: int = 1
+    token_patches: int = 1  # the tower's rows behind a token
+    graph_tiles: int = 0  # the tower has a graph for each number of tiles up to this
 
     @abstractmethod
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:
@@ -51,7 +63,7 @@ class Vision(ABC):
         return plain_positions(length)
 
     @abstractmethod
-    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
+    def load(self, weights: Weights, ops: Ops) -> Encoder:
         """Reads the tower and projector from the checkpoint's root."""
 
     @abstractmethod
@@ -72,9 +84,40 @@ class Family:
     body_prefixes: tuple[str, ...]
     head_prefixes: tuple[str, ...] = ("",)
 
-    def decoder_weights(self, weights: Weights) -> tuple[Weights, Weights]:
-        """The scope that holds `embed_tokens`, `layers` and `norm`, and the one that holds `lm_head`."""
-        return (
-            weights.find(*self.body_prefixes, holding="embed_tokens.weight"),
-            weights.find(*self.head_prefixes, holding="lm_head.weight"),
+    def body(self, weights: Weights) -> Weights:
+        """The scope that holds `embed_tokens`, `layers` and `norm`."""
+        return weights.find(*self.body_prefixes, holding="embed_tokens.weight")
+
+    def load_encoder(self, weights: Weights, ops: Ops) -> Encoder | None:
+        return self.vision.load(weights, ops) if self.vision else None
+
+    def load_head(self, weights: Weights, ops: Ops, quantizer: Quantizer | None = None) -> Linear:
+        shape = self.decoder.vocab_size, self.decoder.hidden_size
+        if self.decoder.tied_head:
+            head: Weight = self.body(weights).tensor("embed_tokens.weight", *shape)
+        else:
+            head = weights.find(*self.head_prefixes, holding="lm_head.weight").matrix(
+                "lm_head.weight", *shape
+            )
+        return ops.prepare(
+            weights.source.quantize(head, quantizer) if quantizer and isinstance(head, Tensor) else head
         )
+
+    def load_decoders(
+        self, loader: Loader, head: Linear | None = None, embedding_on_host: bool = False
+    ) -> list[Decoder]:
+        """They share one cache. A sequence says which of them reads each of its tokens."""
+        config, body = self.decoder, replace(loader, weights=self.body(loader.weights))
+        if loader.rank:
+            return [config.load_blocks(body)]
+        embedding = body.weights.tensor("embed_tokens.weight", config.vocab_size, config.hidden_size)
+        if embedding_on_host and embedding.is_cuda and (head or not config.tied_head):
+            embedding = embedding.cpu().pin_memory()
+        if head is None:
+            head = (
+                loader.ops.prepare(embedding)
+                if config.tied_head
+                else self.load_head(loader.weights, loader.ops)
+            )
+        norm = body.norm("norm", config.hidden_size, config.norm_eps)
+        return [replace(config.load_blocks(body), embedding=embedding, head=Head(norm, head))]

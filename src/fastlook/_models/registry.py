@@ -12,10 +12,9 @@ from fastlook._models.families import (
     qwen2_vl,
     qwen3_vl,
     smolvlm,
-    text,
 )
 from fastlook._models.family import Family
-from fastlook._models.text_models import TEXT_MODELS
+from fastlook._models.text_models import TEXT_MODELS, text_family
 
 SPEECH_MODEL = "higgs_audio_v2"
 FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
@@ -27,7 +26,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen3_vl": qwen3_vl.family,
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
-    **dict.fromkeys(TEXT_MODELS, text.family),
+    **dict.fromkeys(TEXT_MODELS, text_family),
 }
 
 

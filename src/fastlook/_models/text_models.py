@@ -6,8 +6,11 @@ from typing import Any
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
-from fastlook._models.decoder_config import DecoderConfig
-from fastlook._models.rotary import read_rotary
+from fastlook._models.decoder import DecoderConfig
+from fastlook._models.family import Family
+from fastlook._models.layers.attention import AttentionConfig
+from fastlook._models.layers.block import BlockConfig, MLPConfig
+from fastlook._models.layers.rotary import read_rotary
 
 _COUNTS = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
@@ -15,31 +18,32 @@ _COUNTS = (
 )
 
 
-def _llama(base: DecoderConfig, text: Any) -> DecoderConfig:
-    return replace(
-        base, qkv_bias=text.attention_bias, output_bias=text.attention_bias, mlp_bias=text.mlp_bias
-    )
+def _llama(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
+    attention = replace(attention, qkv_bias=text.attention_bias, output_bias=text.attention_bias)
+    return [
+        BlockConfig(attention, MLPConfig(text.intermediate_size, bias=text.mlp_bias))
+    ] * text.num_hidden_layers
 
 
-def _mistral(base: DecoderConfig, text: Any) -> DecoderConfig:
-    return replace(base, windows=_windows_by_layer(text, usual="sliding_attention"))
-
-
-def _qwen2(base: DecoderConfig, text: Any) -> DecoderConfig:
-    return replace(base, windows=_windows_by_layer(text), qkv_bias=True)
-
-
-def _qwen3(base: DecoderConfig, text: Any) -> DecoderConfig:
-    bias = text.attention_bias
-    return replace(base, windows=_windows_by_layer(text), qkv_bias=bias, output_bias=bias, qk_norm=True)
-
-
-def _windows_by_layer(text: Any, usual: str = "full_attention") -> tuple[int | None, ...]:
+def _mistral(text: Any, attention: AttentionConfig, usual: str = "sliding_attention") -> list[BlockConfig]:
     kinds = getattr(text, "layer_types", None) or [usual] * text.num_hidden_layers
-    return tuple(text.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+    windows = (text.sliding_window if kind == "sliding_attention" else None for kind in kinds)
+    return [
+        BlockConfig(replace(attention, window=window), MLPConfig(text.intermediate_size))
+        for window in windows
+    ]
 
 
-TEXT_MODELS: dict[str, Callable[[DecoderConfig, Any], DecoderConfig]] = {
+def _qwen2(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
+    return _mistral(text, replace(attention, qkv_bias=True), "full_attention")
+
+
+def _qwen3(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
+    bias = text.attention_bias
+    return _mistral(text, replace(attention, qkv_bias=bias, output_bias=bias, qk_norm=True), "full_attention")
+
+
+TEXT_MODELS: dict[str, Callable[[Any, AttentionConfig], list[BlockConfig]]] = {
     "llama": _llama,
     "mistral": _mistral,
     "qwen2": _qwen2,
@@ -47,8 +51,14 @@ TEXT_MODELS: dict[str, Callable[[DecoderConfig, Any], DecoderConfig]] = {
 }
 
 
-def read_decoder(checkpoint: Checkpoint, kind: str | None = None) -> DecoderConfig:
-    """`kind` names the text model, for a family whose text config goes by a name of its own."""
+def text_family(checkpoint: Checkpoint) -> Family:
+    return Family(read_decoder(checkpoint), None, body_prefixes=("model", ""))
+
+
+def read_decoder(
+    checkpoint: Checkpoint, kind: str | None = None, axes: Callable[[int], list[int]] | None = None
+) -> DecoderConfig:
+    """`kind` names a text model whose config goes by another name. `axes(pairs)` gives each pair's axis."""
     text = getattr(checkpoint.config, "text_config", checkpoint.config)
     kind = kind or text.model_type
     if kind not in TEXT_MODELS:
@@ -64,20 +74,20 @@ def read_decoder(checkpoint: Checkpoint, kind: str | None = None) -> DecoderConf
         if not (count := getattr(text, name)) > 0:
             raise LoadError(f"config.json of {checkpoint.name} sets {name}={count}, which must be above 0.")
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    base = DecoderConfig(
+    rotary = read_rotary(text.rope_parameters, head_dim, text.max_position_embeddings)
+    if axes:
+        pairs, rotary = len(rotary.axes), replace(rotary, axes=tuple(axes(len(rotary.axes))))
+        if len(rotary.axes) != pairs:
+            raise LoadError(f"This model's mrope_section must add up to {pairs}, not {len(rotary.axes)}.")
+    attention = AttentionConfig(text.num_attention_heads, text.num_key_value_heads, head_dim, rotary)
+    return DecoderConfig(
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
-        intermediate_size=text.intermediate_size,
-        heads=text.num_attention_heads,
-        kv_heads=text.num_key_value_heads,
-        head_dim=head_dim,
-        windows=(None,) * text.num_hidden_layers,
-        rotary=read_rotary(text.rope_parameters, head_dim, text.max_position_embeddings),
+        blocks=tuple(TEXT_MODELS[kind](text, attention)),
         norm_eps=text.rms_norm_eps,
         max_positions=_max_positions(text),
         tied_head=_is_tied(checkpoint, text),
     )
-    return TEXT_MODELS[kind](base, text)
 
 
 def _max_positions(text: Any) -> int:

@@ -12,9 +12,9 @@ from fastlook._kernels.cpu.paged_attention import SPLIT, PagedAttention
 from fastlook._kernels.cpu.processor import Processor, this_processor
 from fastlook._kernels.cpu.rowwise import Activate, RmsNorm, RotateAndCache
 from fastlook._kernels.cpu.scratch import Scratch
-from fastlook._ops import cpu_products, cpu_sampling
+from fastlook._ops import cpu_matmul, cpu_sampling
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Linear, Norm, Step
+from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Weight
 
 
@@ -23,15 +23,16 @@ class CpuOps(Ops):
         super().__init__(device, dtype)
         processor = processor or this_processor()
         self._kind, self._compiler, self._scratch = KINDS[dtype], Compiler(processor), Scratch()
-        self._products = cpu_products.Products(self._compiler, self._scratch, dtype)
+        self._matmuls = cpu_matmul.Matmuls(self._compiler, self._scratch, dtype)
         self._pairs = dtype == torch.bfloat16 and processor.multiplies_bfloat16
         self._pytorch_attends_faster = dtype == torch.bfloat16 and processor.has_matrix_unit
-        self._layers: dict[Attention, tuple[Function, Function, int]] = {}
+        self._rotations: dict[Attention, Function] = {}
+        self._paged: dict[Attention, tuple[Function, int]] = {}  # with the scratch of one split of one row
 
     # Building blocks
 
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
-        return cpu_products.prepare(weight, bias)
+        return cpu_matmul.prepare(weight, bias)
 
     def _readable(self, x: Tensor) -> Tensor:
         """Kernels take bare addresses, and would run past the end of a narrower dtype."""
@@ -39,12 +40,22 @@ class CpuOps(Ops):
         return x.contiguous()
 
     def _is_few(self, x: Tensor) -> bool:
-        return x.dim() == 2 and x.shape[0] <= self._products.most_rows
+        return x.dim() == 2 and x.shape[0] <= self._matmuls.most_rows
 
-    def project(self, x: Tensor, linear: Any) -> Tensor:
+    def matmul(self, x: Tensor, linear: Any) -> Tensor:
+        return self.linear(x, linear, LinearSpec()) if self._is_few(x) else self._matmuls.many_rows(x, linear)
+
+    def linear(self, x: Tensor, linear: Any, spec: LinearSpec) -> Tensor:
         if not self._is_few(x):
-            return self._products.many_rows(x, linear)
-        return self._products.few_rows(x, linear, x.new_empty(x.shape[0], linear.matrix.rows), "store")
+            return super().linear(x, linear, spec)
+        multiply, rows, features = self._matmuls.few_rows, x.shape[0], linear.matrix.rows
+        if spec.residual is not None:
+            return multiply(x, linear, spec.residual.contiguous(), "add", spec.norm)
+        if spec.gate and spec.gate != "gelu":
+            return multiply(x, linear, x.new_empty(rows, features // 2), spec.gate, spec.norm)
+        if spec.logits:
+            return multiply(x, linear, x.new_empty(rows, features, dtype=torch.float32), "logits", spec.norm)
+        return self.epilogue(multiply(x, linear, x.new_empty(rows, features), "store", spec.norm), spec)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         x, width = self._readable(x), x.shape[-1]
@@ -60,61 +71,56 @@ class CpuOps(Ops):
         function(get_num_threads(), x.data_ptr(), x.data_ptr(), x.numel() // width)
         return x
 
-    def gate(self, x: Tensor) -> Tensor:
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        if activation == "gelu":
+            return super().gate(x, activation)
         x, width = self._readable(x), x.shape[-1] // 2
         out = x.new_empty(*x.shape[:-1], width)
-        function = self._compiler.function(Activate(self._kind, width, "silu", gated=True))
+        function = self._compiler.function(Activate(self._kind, width, activation, gated=True))
         function(get_num_threads(), x.data_ptr(), out.data_ptr(), out.numel() // width)
         return out
 
     # The decoder
 
-    def _kernels_of(self, attention: Attention) -> tuple[Function, Function, int]:
-        """A layer's rotation, its paged attention, and the scratch that one split of one row takes."""
-        if attention not in self._layers:
-            shape = (self._kind, attention.heads, attention.kv_heads, attention.head_dim, PAGE_SIZE)
-            rotate = RotateAndCache(*shape, attention.q_norm.eps if attention.q_norm else None)
-            paged = PagedAttention(*shape, attention.window)
-            functions = self._compiler.function(rotate), self._compiler.function(paged)
-            self._layers[attention] = *functions, attention.heads * paged.part_floats
-        return self._layers[attention]
-
-    def project_qkv(
-        self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
-    ) -> Tensor:
-        shape = (hidden.shape[0], attention.heads + 2 * attention.kv_heads, attention.head_dim)
-        linear: Any = attention.qkv
-        if self._is_few(hidden):
-            qkv = self._products.few_rows(hidden, linear, hidden.new_empty(shape), "store", attention.norm)
-        else:
-            qkv = self._products.many_rows(self.rms_norm(hidden, attention.norm), linear).view(shape)
+    def rotate_and_cache(
+        self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
+    ) -> None:
+        if attention not in self._rotations:
+            eps = attention.q_norm.eps if attention.q_norm else None
+            kernel = RotateAndCache(*self._shape_of(attention), table.shape[1], eps)
+            self._rotations[attention] = self._compiler.function(kernel)
         gains = (norm.weight.data_ptr() if norm else 0 for norm in (attention.q_norm, attention.k_norm))
         table = table.contiguous()
-        places = (cache.data_ptr(), table.data_ptr(), step.slots.data_ptr())
-        self._kernels_of(attention)[0](get_num_threads(), qkv.data_ptr(), *gains, *places, shape[0])
-        return qkv
+        places = (cache.data_ptr(), table.data_ptr(), slots.data_ptr())
+        self._rotations[attention](get_num_threads(), qkv.data_ptr(), *gains, *places, qkv.shape[0])
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+    def _shape_of(self, attention: Attention) -> tuple[str, int, int, int, int]:
+        return self._kind, attention.heads, attention.kv_heads, attention.head_dim, PAGE_SIZE
+
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         """Spares decoding the cost of making views."""
-        if step.long_runs:
-            return super().attend(qkv, attention, cache, step)
+        if batch.long_runs:
+            return super().attend(qkv, attention, cache, batch)
         out = qkv.new_empty(qkv.shape[0], attention.heads * attention.head_dim)
-        self.attend_paged(qkv, attention, cache, step, out)
+        self.attend_paged(qkv, attention, cache, batch, out)
         return out
 
     def attend_paged(
-        self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
+        self, queries: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
     ) -> None:
-        _, function, floats = self._kernels_of(attention)
-        rows, pages = queries.shape[0], step.page_table
+        if attention not in self._paged:
+            kernel = PagedAttention(*self._shape_of(attention), attention.window, attention.scale)
+            self._paged[attention] = self._compiler.function(kernel), attention.heads * kernel.part_floats
+        function, floats = self._paged[attention]
+        rows, pages = queries.shape[0], batch.pages[attention.group]
         splits = -(-pages.shape[1] * PAGE_SIZE // SPLIT)
         function(
             get_num_threads(),
             queries.data_ptr(),
             cache.data_ptr(),
             out.data_ptr(),
-            step.lengths.data_ptr(),
-            step.tables.data_ptr(),
+            batch.lengths.data_ptr(),
+            batch.tables.data_ptr(),
             pages.data_ptr(),
             self._scratch.address(rows * splits * floats),
             rows,
@@ -123,18 +129,19 @@ class CpuOps(Ops):
             pages.stride(0),
         )
 
-    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         if self._pytorch_attends_faster:
-            return super().attend_causal(queries, keys, values, window)
-        return self._attend_blocks(queries[None], keys[None], values[None], True, window)[0]
+            return super().attend_causal(queries, keys, values, attention)
+        return self._attend_blocks(queries[None], keys[None], values[None], attention)[0]
 
     def _attend_blocks(
-        self, queries: Tensor, keys: Tensor, values: Tensor, causal: bool, window: int | None = None
+        self, queries: Tensor, keys: Tensor, values: Tensor, causal: Attention | None
     ) -> Tensor:
         assert queries.dtype is keys.dtype is values.dtype is self.dtype
         inputs = [x if _is_in_rows(x) else x.contiguous() for x in (queries, keys, values)]
         (tiles, rows, heads, head_dim), (length, kv_heads) = queries.shape, keys.shape[1:3]
-        kernel = BlockAttention(self._kind, heads, kv_heads, head_dim, causal, self._pairs)
+        window, scale = (causal.window, causal.scale) if causal else (None, head_dim**-0.5)
+        kernel = BlockAttention(self._kind, heads, kv_heads, head_dim, scale, causal is not None, self._pairs)
         out = queries.new_empty(queries.shape)
         self._compiler.function(kernel)(
             get_num_threads(),
@@ -148,23 +155,6 @@ class CpuOps(Ops):
         )
         return out
 
-    def project_add(self, x: Tensor, linear: Any, residual: Tensor) -> Tensor:
-        if self._is_few(x):
-            return self._products.few_rows(x, linear, residual.contiguous(), "add")
-        return residual.add_(self._products.many_rows(x, linear))
-
-    def project_gated(self, hidden: Tensor, norm: Norm, gate_up: Any) -> Tensor:
-        if not self._is_few(hidden):
-            return super().project_gated(hidden, norm, gate_up)
-        out = hidden.new_empty(hidden.shape[0], gate_up.matrix.rows // 2)
-        return self._products.few_rows(hidden, gate_up, out, "gate", norm)
-
-    def project_logits(self, hidden: Tensor, norm: Norm, head: Any) -> Tensor:
-        if not self._is_few(hidden):
-            return super().project_logits(hidden, norm, head)
-        out = hidden.new_empty(hidden.shape[0], head.matrix.rows, dtype=torch.float32)
-        return self._products.few_rows(hidden, head, out, "logits", norm)
-
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return cpu_sampling.sample(logits, settings)
 
@@ -173,7 +163,7 @@ class CpuOps(Ops):
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         if self._pytorch_attends_faster:
             return super().attend_patches(queries, keys, values)
-        return self._attend_blocks(queries, keys, values, False)
+        return self._attend_blocks(queries, keys, values, None)
 
 
 def _is_in_rows(x: Tensor) -> bool:

@@ -12,13 +12,12 @@ from fastlook._errors import FastlookWarning
 from fastlook._kernels import resampling, rowwise
 from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import MAX_STRUCT_BYTES, Card, Launcher
-from fastlook._kernels.linear import Epilogue, Heads
 from fastlook._kernels.packing import Matrix, pack
 from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.cuda_attention import CudaAttention
-from fastlook._ops.cuda_products import Products
-from fastlook._ops.types import Activation, Attention, Filter, Linear, Norm, Step
+from fastlook._ops.cuda_matmul import Matmuls
+from fastlook._ops.types import Activation, Attention, Batch, Filter, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Fp8Weight, Weight
 
 _MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, to the same result
@@ -38,18 +37,15 @@ class CudaOps(CudaAttention):
             card = Card.of(device)
             launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
         super().__init__(device, dtype, launcher)
-        self._products = Products(launcher)
+        self._matmuls = Matmuls(launcher)
         self._taps: dict[tuple[int, int, Filter], Tensor] = {}
 
-    def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
-        self.launcher.compile_ahead(lambda: rehearse((*ROW_BUCKETS, self.short_run + 16)))
+    def compile_kernels(self, warm_up: Callable[..., None]) -> None:
+        pictures = (64, 64, 1), (128, 64, 2)  # so few patches take the kernels for few rows
+        self.launcher.compile_ahead(lambda: warm_up((*ROW_BUCKETS, self.short_run + 16), pictures))
 
     def replay(self, name: Hashable, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        if self.graphs is None:
-            return function(x)
-        if captured := self.graphs.find((name, x.shape)):
-            return captured.replay((x,))
-        return self.graphs.run_and_capture((name, x.shape), function, (x,))
+        return function(x) if self.graphs is None else self.graphs.run((name, x.shape), function, (x,))
 
     def write(self, words: np.ndarray, out: Tensor | None = None) -> Tensor:
         if words.nbytes > MAX_STRUCT_BYTES:
@@ -67,12 +63,12 @@ class CudaOps(CudaAttention):
     # Building blocks
 
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
-        if isinstance(weight, Fp8Weight) and not self._products.has_fp8_cores:
+        if isinstance(weight, Fp8Weight) and not self._matmuls.has_fp8_cores:
             warnings.warn(_NO_FP8_CORES, FastlookWarning, stacklevel=1)
         return Linear(pack(weight), bias)
 
-    def project(self, x: Tensor, linear: Linear[Matrix]) -> Tensor:
-        return self._products.many_rows(x, linear)
+    def matmul(self, x: Tensor, linear: Linear[Matrix]) -> Tensor:
+        return self._matmuls.many_rows(x, linear)
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         if not _in_whole_octets(x):
@@ -92,10 +88,10 @@ class CudaOps(CudaAttention):
         for_each(self.launcher, "quick_gelu", x.numel() // 8, x)
         return x
 
-    def gate(self, x: Tensor) -> Tensor:
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
         if not _in_whole_octets(x) or x.shape[1] % 16:
-            return super().gate(x)
-        return rowwise.transform_rows(self.launcher, x, Source.GATED)[0]
+            return super().gate(x, activation)
+        return rowwise.transform_rows(self.launcher, x, Source.GATED, activation=activation)[0]
 
     def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor, gain: float) -> Tensor:
         positions = positions.int().contiguous()
@@ -118,13 +114,30 @@ class CudaOps(CudaAttention):
         else:
             rowwise.rotate(self.launcher, x, table.contiguous())
 
+    def linear(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
+        matmuls, residual = self._matmuls, spec.residual
+        if matmuls.fuses(x, linear) and (residual is None or residual.is_contiguous()):
+            if spec.rotation is None or _turns_in_tiles(spec.rotation.attention, spec.rotation.table):
+                return matmuls.few_rows(x, linear, spec)
+            return self.epilogue(matmuls.few_rows(x, linear, LinearSpec(spec.norm)), spec)
+        if spec.logits and linear.weight.format.is_integer:
+            return matmuls.many_logits(x, linear, spec.norm)
+        if residual is not None and linear.bias is None and not matmuls.runs_in_fp8(linear.weight):
+            x, dense = matmuls.dense_operands(x, linear.weight, spec.norm)
+            return residual.addmm_(x, dense.T)
+        return self.epilogue(matmuls.many_rows(x, linear, spec.norm), spec)
+
     # The decoder
 
-    def rebase(self, tokens: Tensor, step: Step, assumptions: Tensor, sampled: Tensor) -> None:
-        given = assumptions, assumptions.shape[1], sampled
-        fields = step.positions, step.positions.stride(0), step.slots, step.lengths, step.cached, step.tables
-        table = step.page_table, step.page_table.stride(0)
-        for_each(self.launcher, "rebase", len(assumptions), *given, tokens, *fields, *table)
+    def accept(self, sampled: Tensor, drafts: Tensor) -> Tensor:
+        out = torch.empty_like(sampled)
+        for_each(self.launcher, "accept", len(sampled), sampled, drafts, out)
+        return out
+
+    def rebase(self, batch: Batch, moves: Tensor, accepted: Tensor) -> None:
+        fields, tables = batch.fields, batch.page_tables
+        layout = fields, fields.stride(0), tables, len(tables), tables.stride(0), tables.stride(1)
+        for_each(self.launcher, "rebase", len(moves), moves, accepted, *layout)
 
     def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
         if out is None:
@@ -132,50 +145,20 @@ class CudaOps(CudaAttention):
         for_each(self.launcher, "embed", out.numel() // 8, tokens, sampled, table, table.shape[1] // 8, out)
         return out
 
-    def project_qkv(
-        self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
-    ) -> Tensor:
-        heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
-        linear, norm = attention.qkv, attention.norm
-        shape = (len(hidden), heads.heads + 2 * heads.kv_heads, heads.head_dim)
+    def rotate_and_cache(
+        self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
+    ) -> None:
         q_norm, k_norm = attention.q_norm, attention.k_norm
         norms = (q_norm.weight, k_norm.weight, float(q_norm.eps)) if q_norm and k_norm else None
-        if not self._products.fuses(hidden, linear):
-            qkv = self._products.many_rows(hidden, linear, norm).view(shape)
-        elif norms:  # a head's norm needs all of it, and a tile holds 16 features
-            qkv = self._products.few_rows(hidden, linear, hidden.new_empty(shape), Epilogue.STORE, norm)
-        else:
-            out, rotary = hidden.new_empty(shape), (table, step.slots, cache)
-            return self._products.few_rows(
-                hidden, linear, out, Epilogue.ROTATE_AND_CACHE, norm, heads, rotary
-            )
-        rowwise.rotate(self.launcher, qkv, table, norms, step.slots, cache)
-        return qkv
+        rowwise.rotate(self.launcher, qkv, table, norms, slots, cache)
 
-    def project_add(self, x: Tensor, linear: Linear[Matrix], residual: Tensor) -> Tensor:
-        if self._products.fuses(x, linear) and x.shape[1] % 8 == 0 and residual.is_contiguous():
-            return self._products.few_rows(x, linear, residual, Epilogue.ADD)
-        return self._products.add_many_rows(x, linear, residual)
-
-    def project_gated(self, hidden: Tensor, norm: Norm, gate_up: Linear[Matrix]) -> Tensor:
-        if not self._products.fuses(hidden, gate_up):
-            return self.gate(self._products.many_rows(hidden, gate_up, norm))
-        out = hidden.new_empty(len(hidden), gate_up.weight.rows // 2)
-        return self._products.few_rows(hidden, gate_up, out, Epilogue.GATE, norm)
-
-    def feed_forward(
-        self, hidden: Tensor, norm: Norm, gate_up: Linear[Matrix], down: Linear[Matrix]
+    def mlp(
+        self, x: Tensor, gate_up: Linear[Matrix], down: Linear[Matrix], spec: LinearSpec, residual: Tensor
     ) -> Tensor:
-        products = self._products
-        if products.fuses(hidden, gate_up) or not products.runs_in_fp8(down.weight):
-            return super().feed_forward(hidden, norm, gate_up, down)
-        return hidden.add_(products.in_fp8(products.many_rows(hidden, gate_up, norm), down, Source.GATED))
-
-    def project_logits(self, hidden: Tensor, norm: Norm, head: Linear[Matrix]) -> Tensor:
-        if not self._products.fuses(hidden, head):
-            return self._products.many_logits(hidden, head, norm)
-        out = hidden.new_empty(len(hidden), head.weight.rows, dtype=torch.float32)
-        return self._products.few_rows(hidden, head, out, Epilogue.LOGITS, norm)
+        matmuls = self._matmuls
+        if matmuls.fuses(x, gate_up) or not matmuls.runs_in_fp8(down.weight):
+            return super().mlp(x, gate_up, down, spec, residual)
+        return residual.add_(matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate))
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         for_each(self.launcher, "mask_logits", logits.numel(), logits, logits.shape[1], allowed)
@@ -207,6 +190,11 @@ class CudaOps(CudaAttention):
                 self._taps.clear()
             self._taps[key] = self.upload(resampling.taps(*key))
         return self._taps[key]
+
+
+def _turns_in_tiles(attention: Attention, table: Tensor) -> bool:
+    """A tile holds 16 features, half a head apart. A head's norm would need all of it."""
+    return attention.q_norm is None and 2 * table.shape[1] == attention.head_dim
 
 
 def _in_whole_octets(x: Tensor) -> bool:

@@ -9,10 +9,11 @@ from torch import Tensor
 from fastlook._kernels import flash
 from fastlook._kernels.attention import MOST_SHORT_ROWS, PagedAttention
 from fastlook._kernels.launcher import Launcher
-from fastlook._kernels.linear import Heads
 from fastlook._kernels.packing import Format
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Attention, Run, Step
+from fastlook._ops.types import Attention, Batch, Run
+
+_WIDEST_TORCH_HEAD = 256
 
 
 class CudaAttention(Ops):
@@ -24,20 +25,24 @@ class CudaAttention(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher) -> None:
         super().__init__(device, dtype)
         self.launcher = launcher
-        self._paged: dict[Heads, PagedAttention] = {}
+        self._paged: dict[tuple[int, int, int], PagedAttention] = {}
         self._has_torch_flash = device.type == "cuda" and launcher.card.architecture >= 80
         self._window_starts: tuple[list[int], Tensor] | None = None
 
     def attend_paged(
-        self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
+        self, queries: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
     ) -> None:
-        is_turn = step.one_run and len(queries) > MOST_SHORT_ROWS
+        pages, scoring = batch.pages[attention.group], (attention.window, attention.scale)
+        is_turn = (
+            batch.one_run and len(queries) > MOST_SHORT_ROWS and attention.head_dim <= flash.WIDEST_WHOLE_HEAD
+        )
         if is_turn and flash.serves(self.launcher.card, attention.head_dim):
-            places = step.lengths, step.tables, step.page_table
-            flash.over_split_pages(self.launcher, queries, cache, *places, attention.window, out)
+            flash.over_split_pages(
+                self.launcher, queries, cache, batch.lengths, batch.tables, pages, *scoring, out
+            )
         else:
-            fields = step.lengths, step.cached, step.tables, step.page_table
-            self._paged_for(attention)(queries, cache, *fields, attention.window, step.one_run, out)
+            fields = batch.lengths, batch.cached, batch.tables, pages
+            self._paged_for(attention)(queries, cache, *fields, *scoring, batch.one_run, out)
 
     def attend_run(
         self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
@@ -45,23 +50,22 @@ class CudaAttention(Ops):
         if not flash.serves(self.launcher.card, attention.head_dim):
             return super().attend_run(qkv, attention, cache, pages, run, out)
         queries, length = qkv[:, : attention.heads], run.cached + run.rows
-        flash.over_pages(self.launcher, queries, cache, pages, length, attention.window, out)
+        flash.over_pages(self.launcher, queries, cache, pages, length, attention.window, attention.scale, out)
         return out
 
     def _paged_for(self, attention: Attention) -> PagedAttention:
-        heads = Heads(attention.heads, attention.kv_heads, attention.head_dim)
+        heads = attention.heads, attention.kv_heads, attention.head_dim
         if heads not in self._paged:
             is_dense = attention.qkv.weight.format == Format.DENSE
             self._paged[heads] = PagedAttention(self.launcher, *heads, is_dense)
         return self._paged[heads]
 
-    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-        if not self._has_torch_flash:
-            return super().attend_causal(queries, keys, values, window)
-        reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
-        return _torch_flash(
-            queries[None], keys[None], values[None], None, len(queries), len(keys), True, **reach
-        )[0]
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+        if not self._has_torch_flash or attention.head_dim > _WIDEST_TORCH_HEAD:
+            return super().attend_causal(queries, keys, values, attention)
+        reach = {"window_size_left": attention.window - 1, "window_size_right": 0} if attention.window else {}
+        q, k, v = queries[None], keys[None], values[None]
+        return _torch_flash(q, k, v, None, len(queries), len(keys), True, scale=attention.scale, **reach)[0]
 
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         tiles, rows, _, head_dim = queries.shape
@@ -82,8 +86,8 @@ class CudaAttention(Ops):
 
 
 def _torch_flash(
-    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, rows: int, keys: int, causal: bool, **reach: int
+    q: Tensor, k: Tensor, v: Tensor, starts: Tensor | None, rows: int, keys: int, causal: bool, **more: float
 ) -> Tensor:
     """Called by name: left to choose, PyTorch may pick cuDNN, which builds a kernel for each new length."""
     forward = torch.ops.aten._flash_attention_forward.default
-    return forward(q, k, v, starts, starts, rows, keys, 0.0, causal, False, **reach)[0]
+    return forward(q, k, v, starts, starts, rows, keys, 0.0, causal, False, **more)[0]

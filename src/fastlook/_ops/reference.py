@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from fastlook._ops import reference_attention, reference_sampling
-from fastlook._ops.capture import GraphPool
-from fastlook._ops.types import NO_GUESS, PAGE_SIZE, Activation, Attention, Filter, Linear, Norm, Run, Step
+from fastlook._ops import reference_attention, reference_sampling, types
+from fastlook._ops.graphs import GraphPool
+from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, Filter, Linear, LinearSpec, Norm, Run
+from fastlook._parallel.group import Group
 from fastlook._quant.weight import Weight
 
 
@@ -21,13 +22,15 @@ class Ops:
     reads_host_memory = False  # whether `embed` can take its table from pinned memory
     replays = False  # whether `replay` can use graphs
     rounds_int4_head = False  # whether an int4 model's output head is held in int8
+    batches_pictures = True  # whether a tower may take several at once
     short_run = 1  # the longest run whose rows attend through the page table
-    reads_whole_page_table = True  # so steps should bring no more of the table than they need
+    reads_whole_page_table = True  # so batches should bring no more of the table than they need
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
         self.graphs: GraphPool[Tensor] | None = None  # for `replay`, where memory allows
+        self.group: Group | None = None  # the ranks that share each block
 
     def upload(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device without waiting for the work queued there."""
@@ -47,12 +50,18 @@ class Ops:
     def _on_cuda(self) -> bool:
         return self.device.type == "cuda"
 
-    def compile_kernels(self, rehearse: Callable[[tuple[int, ...]], None]) -> None:
-        """Readies every kernel, by a `rehearse` of steps of each size that matters. PyTorch needs none."""
+    def compile_kernels(self, warm_up: Callable[..., None]) -> None:
+        """Readies every kernel, by a `warm_up` on the row counts and pictures that matter."""
 
     def run(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
         """Marks what `compile=True` makes one graph of. Only the first dimension of its tensors may vary."""
         return function(*arguments)
+
+    def run_block(
+        self, block: Any, hidden: Tensor, table: Tensor, cache: Tensor, batch: Batch, wanted: Tensor | None
+    ) -> Tensor:
+        """`run` for a block of the decoder."""
+        return block(self, hidden, table, cache, batch, wanted)
 
     def replay(self, name: Hashable, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Marks work that depends only on `name` and `x`, and takes as long to launch as to run.
@@ -66,7 +75,7 @@ class Ops:
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear:
         return Linear(weight, bias)
 
-    def project(self, x: Tensor, linear: Linear) -> Tensor:
+    def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         weight = linear.weight
         dense = weight if isinstance(weight, Tensor) else weight.dequantize().to(x.dtype)
         return F.linear(x, dense, linear.bias)
@@ -85,10 +94,10 @@ class Ops:
             return x * torch.sigmoid(1.702 * x)
         return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
 
-    def gate(self, x: Tensor) -> Tensor:
-        """[rows, 2 * width] to silu(first half) * second half. May overwrite `x`."""
+    def gate(self, x: Tensor, activation: Activation) -> Tensor:
+        """[rows, 2 * width] to activation(first half) * second half. May overwrite `x`."""
         gate, up = x.chunk(2, dim=-1)
-        return F.silu(gate) * up
+        return Ops.activate(self, gate, activation) * up
 
     def rotary_table(self, positions: Tensor, frequencies: Tensor, axes: Tensor, gain: float) -> Tensor:
         """Positions [axes, rows] to cos and sin, float32 [rows, pairs, 2]. Pair i follows axis axes[i]."""
@@ -96,29 +105,45 @@ class Ops:
         return torch.stack((angles.cos(), angles.sin()), dim=-1) * gain
 
     def rotate(self, x: Tensor, table: Tensor) -> None:
-        """Turns each pair (i, i + head_dim / 2) of x [rows, heads, head_dim], in place."""
+        """Turns each pair (i, i + pairs) of x [rows, heads, head_dim], in place."""
         cos, sin = table[:, None].unbind(-1)
-        first, second = x.float().chunk(2, dim=-1)
-        x.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
+        turned = x[..., : 2 * table.shape[1]]
+        first, second = turned.float().chunk(2, dim=-1)
+        turned.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
+
+    def linear(self, x: Tensor, linear: Linear, spec: LinearSpec) -> Tensor:
+        return self.epilogue(self.matmul(self.rms_norm(x, spec.norm) if spec.norm else x, linear), spec)
+
+    def epilogue(self, y: Tensor, spec: LinearSpec) -> Tensor:
+        """The step after a matmul, where that could not do it itself."""
+        if spec.gate:
+            return self.gate(y, spec.gate)
+        if spec.rotation:
+            y = y.view(len(y), -1, spec.rotation.attention.head_dim)
+            self.rotate_and_cache(y, *spec.rotation)
+        elif spec.residual is not None:
+            return spec.residual.add_(y)
+        return y.float() if spec.logits else y
 
     # The decoder
 
-    def rebase(self, tokens: Tensor, step: Step, assumptions: Tensor, sampled: Tensor) -> None:
-        """Moves rows back by as many guesses of the step before as were not kept, in place.
+    def accept(self, sampled: Tensor, drafts: Tensor) -> Tensor:
+        """For each row, how many rows from it on drew their draft. A sequence's last row has `NO_DRAFT`."""
+        rows = torch.arange(len(sampled), dtype=torch.int32, device=sampled.device)
+        misses = torch.where(sampled == drafts, len(sampled), rows)
+        return misses.flip(0).cummin(0).values.flip(0) - rows
 
-        Each of `assumptions` is a row of the step, where its sequence starts in `sampled`, and the guesses.
+    def rebase(self, batch: Batch, moves: Tensor, accepted: Tensor) -> None:
+        """Moves rows back by as many drafts of the step before as were rejected, in place.
+
+        Each of `moves` is a row of the batch, where its sequence starts in `accepted`, and its drafts' count.
         """
-        rows, first, guesses = assumptions[:, 0], assumptions[:, 1], assumptions[:, 2:]
-        drawn = first[:, None] + torch.arange(guesses.shape[1], device=self.device)
-        kept = (sampled[drawn.clamp(max=len(sampled) - 1)] == guesses).cumprod(1).sum(1).int()
-        lost = (guesses != NO_GUESS).sum(1).int() - kept
-        tokens[rows] -= (tokens[rows] < 0) * kept
-        for field in (step.positions, step.lengths, step.cached):
-            field[..., rows] -= lost
-        place = step.lengths[rows] - 1
-        step.slots[rows] = (
-            step.page_table[step.tables[rows], place // PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE
-        )
+        (rows, first, drafted), tokens = moves.T, batch.fields[types.TOKENS]
+        tokens[rows] -= (tokens[rows] < 0) * accepted[first]
+        batch.fields[types.POSITIONS.start : types.TABLES, rows] -= drafted - accepted[first]
+        place = batch.lengths[rows] - 1
+        pages = batch.page_tables[:, batch.tables[rows], place // PAGE_SIZE]
+        batch.fields[types.SLOTS :, rows] = pages * PAGE_SIZE + place % PAGE_SIZE
 
     def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
         """A token of -1 - i stands for sampled[i], which the host has not seen yet."""
@@ -128,69 +153,53 @@ class Ops:
     def merge_features(self, hidden: Tensor, rows: Tensor, features: Tensor) -> None:
         hidden.index_copy_(0, rows, features)
 
-    def project_qkv(
-        self, hidden: Tensor, attention: Attention, table: Tensor, cache: Tensor, step: Step
-    ) -> Tensor:
-        """Norm, projection, rotation and the KV write. Returns [rows, heads + 2 * kv_heads, head_dim].
-
-        The cache is one layer's: [pages, 2, kv_heads, PAGE_SIZE, head_dim].
-        """
+    def rotate_and_cache(
+        self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
+    ) -> None:
         heads, kv_heads = attention.heads, attention.kv_heads
-        qkv = self.project(self.rms_norm(hidden, attention.norm), attention.qkv)
-        qkv = qkv.unflatten(-1, (-1, attention.head_dim))
         if attention.q_norm and attention.k_norm:
             qkv[:, :heads] = self.rms_norm(qkv[:, :heads], attention.q_norm)
             qkv[:, heads:-kv_heads] = self.rms_norm(qkv[:, heads:-kv_heads], attention.k_norm)
         self.rotate(qkv[:, :-kv_heads], table)
-        cache[step.slots // PAGE_SIZE, :, :, step.slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
-        return qkv
+        cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
 
-    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, step: Step) -> Tensor:
+    def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         """Causal attention over the cache, [rows, heads * head_dim]."""
         out = qkv.new_empty(len(qkv), attention.heads, attention.head_dim)
-        if short := step.short_rows:
-            self.attend_paged(qkv[:short, : attention.heads], attention, cache, step, out)
-        for run in step.long_runs:
-            rows = slice(run.first_row, run.first_row + run.rows)
-            result = self.attend_run(qkv[rows], attention, cache, step.page_table[run.table], run, out[rows])
+        if short := batch.short_rows:
+            self.attend_paged(qkv[:short, : attention.heads], attention, cache, batch, out)
+        for run in batch.long_runs:
+            rows, pages = slice(run.first_row, run.first_row + run.rows), batch.pages[attention.group]
+            result = self.attend_run(qkv[rows], attention, cache, pages[run.table], run, out[rows])
             if run.rows == len(out):
                 return result.flatten(1)
             out[rows] = result  # free if it is there already
         return out.flatten(1)
 
     def attend_paged(
-        self, queries: Tensor, attention: Attention, cache: Tensor, step: Step, out: Tensor
+        self, queries: Tensor, attention: Attention, cache: Tensor, batch: Batch, out: Tensor
     ) -> None:
         """Fills the first rows of `out`."""
-        out[: len(queries)] = reference_attention.paged(queries, cache, step, attention.window)
+        out[: len(queries)] = reference_attention.paged(queries, attention, cache, batch)
 
     def attend_run(
         self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
     ) -> Tensor:
         """The result may be written in `out`."""
         if run.cached:
-            keys, values = reference_attention.gather(cache, pages, run.cached + run.rows)
+            first = max(run.cached + 1 - attention.window, 0) if attention.window else 0
+            keys, values = reference_attention.gather(cache, pages, first, run.cached + run.rows)
         else:
             keys, values = qkv[:, attention.heads :].chunk(2, dim=1)
-        return self.attend_causal(qkv[:, : attention.heads], keys, values, attention.window)
+        return self.attend_causal(qkv[:, : attention.heads], keys, values, attention)
 
-    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
+    def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         """[tokens, heads, head_dim] each; the queries belong to the last keys."""
-        return reference_attention.causal(queries, keys, values, window)
+        return reference_attention.causal(queries, keys, values, attention)
 
-    def project_add(self, x: Tensor, linear: Linear, residual: Tensor) -> Tensor:
-        """residual + projection. May overwrite `residual`."""
-        return residual.add_(self.project(x, linear))
-
-    def project_gated(self, hidden: Tensor, norm: Norm, gate_up: Linear) -> Tensor:
-        return self.gate(self.project(self.rms_norm(hidden, norm), gate_up))
-
-    def feed_forward(self, hidden: Tensor, norm: Norm, gate_up: Linear, down: Linear) -> Tensor:
-        """hidden + its gated MLP. May overwrite `hidden`."""
-        return self.project_add(self.project_gated(hidden, norm, gate_up), down, hidden)
-
-    def project_logits(self, hidden: Tensor, norm: Norm, head: Linear) -> Tensor:
-        return self.project(self.rms_norm(hidden, norm), head).float()
+    def mlp(self, x: Tensor, gate_up: Linear, down: Linear, spec: LinearSpec, residual: Tensor) -> Tensor:
+        """`spec` holds the norm and the gate of `gate_up`."""
+        return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""

@@ -4,31 +4,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastlook._ops.types import PAGE_SIZE, Step
+from fastlook._ops.types import PAGE_SIZE, Attention, Batch
 
 
-def gather(cache: Tensor, pages: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """One sequence's keys and values, [length, kv_heads, head_dim] each."""
-    held = cache.permute(0, 3, 1, 2, 4).index_select(0, pages[: -(-length // PAGE_SIZE)])
-    keys, values = held.flatten(0, 1)[:length].unbind(1)
+def gather(cache: Tensor, pages: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
+    """One sequence's keys and values, [end - start, kv_heads, head_dim] each."""
+    held = cache.permute(0, 3, 1, 2, 4).index_select(0, pages[start // PAGE_SIZE : -(-end // PAGE_SIZE)])
+    keys, values = held.flatten(0, 1)[start % PAGE_SIZE :][: end - start].unbind(1)
     return keys, values
 
 
-def paged(queries: Tensor, cache: Tensor, step: Step, window: int | None) -> Tensor:
+def visible(lengths: Tensor, keys: int, window: int | None) -> Tensor:
+    """bool [rows, keys]"""
+    distance = lengths[:, None] - torch.arange(keys, device=lengths.device)
+    return (distance > 0) if window is None else (distance > 0) & (distance <= window)
+
+
+def paged(queries: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
     """Each of queries [rows, heads, head_dim] against its own sequence, with no shape taken from data."""
     rows, kv_heads = queries.shape[0], cache.shape[2]
-    held = cache[step.page_table[step.tables[:rows]]]  # [rows, pages, 2, kv_heads, PAGE_SIZE, head_dim]
-    held = held.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-    distance = step.lengths[:rows, None] - torch.arange(held.shape[3], device=queries.device)
-    seen = (distance > 0) if window is None else (distance > 0) & (distance <= window)
+    held = cache[batch.pages[attention.group][batch.tables[:rows]]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+    seen = visible(batch.lengths[:rows], held.shape[3], attention.window)
     # Pages are reused unwiped, and a NaN times a weight of zero is still a NaN.
     keys, values = held.masked_fill_(~seen[:, None, :, None], 0)
     grouped = queries.unflatten(1, (kv_heads, -1))
-    return F.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None]).flatten(1, 2)
+    out = F.scaled_dot_product_attention(grouped, keys, values, seen[:, None, None], scale=attention.scale)
+    return out.flatten(1, 2)
 
 
-def causal(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
-    rows, length = queries.shape[0], keys.shape[0]
+def causal(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+    rows, length, window = queries.shape[0], keys.shape[0], attention.window
     mask = None
     if rows != length or (window is not None and window < length):
         mask = torch.ones(rows, length, dtype=torch.bool, device=queries.device).tril_(length - rows)
@@ -37,5 +42,7 @@ def causal(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) ->
     if queries.is_cuda:  # The memory-efficient kernel, the only one on old cards, wants equal head counts.
         keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    out = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=not q.is_cuda)
+    out = F.scaled_dot_product_attention(
+        q, k, v, mask, is_causal=mask is None, scale=attention.scale, enable_gqa=not q.is_cuda
+    )
     return out[0].transpose(0, 1)

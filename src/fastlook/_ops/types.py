@@ -8,7 +8,9 @@ from torch import Tensor
 from typing_extensions import TypeVar
 
 PAGE_SIZE = 16
-NO_GUESS = -2  # not -1, which a sampler gives for logits that are not finite
+NO_DRAFT = -2  # not -1, which a sampler gives for logits that are not finite
+# The rows of `Batch.fields`. Each cache group has its own row of slots.
+TOKENS, POSITIONS, LENGTHS, CACHED, TABLES, SLOTS = 0, slice(1, 4), 4, 5, 6, 7
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 W = TypeVar("W", default=Any)
@@ -45,41 +47,63 @@ class Norm:
 class Attention:
     """One layer's attention, up to its output projection."""
 
-    norm: Norm
     qkv: Linear
-    q_norm: Norm | None
-    k_norm: Norm | None
     heads: int
     kv_heads: int
     head_dim: int
-    window: int | None
+    scale: float  # of the scores
+    window: int | None = None  # keys that a query sees, itself included
+    q_norm: Norm | None = None
+    k_norm: Norm | None = None
+    group: int = 0  # which of a batch's page tables it uses
+
+
+class Rotation(NamedTuple):
+    """Norms and turns the queries and keys of a QKV projection, and caches its keys and values."""
+
+    attention: Attention
+    table: Tensor  # float32 [rows, pairs, 2]; a head's features past 2 * pairs stay as they are
+    cache: Tensor  # [pages, 2, kv_heads, PAGE_SIZE, head_dim]
+    slots: Tensor
+
+
+class LinearSpec(NamedTuple):
+    """What is fused with a matmul: a norm before it, and at most one of the other steps after it."""
+
+    norm: Norm | None = None
+    gate: Activation | None = None  # the first half of the result, activated, multiplies the second
+    residual: Tensor | None = None  # is added, and may be overwritten
+    rotation: Rotation | None = None  # the result is then [rows, heads + 2 * kv_heads, head_dim]
+    logits: bool = False  # the result is float32
 
 
 class Run(NamedTuple):
-    """Consecutive rows of a step that belong to one sequence."""
+    """Consecutive rows of a batch that belong to one sequence."""
 
     first_row: int
     rows: int
     cached: int  # the sequence's tokens before these
-    table: int  # its row of the page table
+    table: int  # its row of the page tables
 
 
-class Step(NamedTuple):
+class Batch:
     """One forward pass: each sequence adds some tokens after its cached ones. Tensors are int32.
 
-    Rows of short runs come first, and attention finds their keys from tensor contents alone, so a step
+    Rows of short runs come first, and attention finds their keys from tensor contents alone, so a batch
     with no long run can be replayed from a graph. Padding rows have length 0 and write to page 0.
     """
 
-    positions: Tensor  # [3, rows] rotary positions
-    slots: Tensor  # [rows] where the row's key goes: page * PAGE_SIZE + offset
-    lengths: Tensor  # [rows] keys that the row sees, its own included
-    cached: Tensor  # [rows] how many of those were written by earlier steps
-    tables: Tensor  # [rows] the row's sequence, as a row of `page_table`
-    page_table: Tensor  # [sequences, pages]
-    long_runs: tuple[Run, ...]
-    one_run: bool = False  # true only if the short rows, padding aside, are one run; a kernel can use that
-
-    @property
-    def short_rows(self) -> int:
-        return self.long_runs[0].first_row if self.long_runs else self.slots.shape[0]
+    def __init__(
+        self, fields: Tensor, page_tables: Tensor, long_runs: tuple[Run, ...] = (), one_run: bool = False
+    ) -> None:
+        self.fields = fields  # [SLOTS + groups, rows]
+        self.page_tables = page_tables  # [groups, sequences, pages]
+        self.long_runs = long_runs
+        self.one_run = one_run  # true only if the short rows, padding aside, are one run
+        self.short_rows = long_runs[0].first_row if long_runs else fields.shape[1]
+        self.positions = fields[POSITIONS]  # [3, rows], rotary
+        self.lengths = fields[LENGTHS]  # keys that the row sees, its own included
+        self.cached = fields[CACHED]  # how many of those were written by earlier steps
+        self.tables = fields[TABLES]  # the row's sequence, as a row of the page tables
+        self.slots = fields[SLOTS:].unbind()  # by group, where the row's key goes: page * PAGE_SIZE + offset
+        self.pages = page_tables.unbind()

@@ -1,1 +1,1 @@
-"""Tensor parallelism. Rank 0 is an ordinary engine, and the others run only their share of its layers."""
+"""The processes of tensor parallelism, and the connection between them."""

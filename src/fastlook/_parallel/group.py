@@ -2,7 +2,8 @@
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 _STEP_TIMEOUT = timedelta(minutes=5)  # for a rank that freezes; one that dies is noticed at once
 _IDLE_TIMEOUT = timedelta(days=3650)  # a follower waits for requests
+_FRAME_BYTES = 256  # holds the call of a decoding step
 
 
 class RankFailure(BaseException):
@@ -26,23 +28,26 @@ class Group:
     ) -> None:
         self.rank, self.size, self.device = rank, size, device
         self.sharing = devices.count(device)  # ranks that draw on this device's memory
+        self.is_on_device = device.type == "cuda" and self.sharing == 1  # NCCL takes one rank a GPU
+        self.on_close: Callable[[], None] = lambda: None
+        self._is_local = len(devices) == size
         self._store = store
         self._lost: str | None = None
         self._host: Any = None
         self._nccl: Any = None
 
-    def connect(self, loopback: bool) -> None:
+    def connect(self) -> None:
         self.gather("started", None)  # connecting would wait for a dead rank until its timeout
         store = dist.PrefixStore("gloo", self._store)
         gloo: Any = dist.ProcessGroupGloo
         timeout = _IDLE_TIMEOUT if self.rank else _STEP_TIMEOUT
-        if loopback:
+        if self._is_local:
             options = gloo._Options()
             options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], timeout
             self._host = gloo(store, self.rank, self.size, options)
         else:
             self._host = gloo(store, self.rank, self.size, timeout)
-        if self.device.type == "cuda" and self.sharing == 1:  # NCCL takes one rank a GPU
+        if self.is_on_device:
             nccl = dist.ProcessGroupNCCL
             self._nccl = nccl(dist.PrefixStore("nccl", self._store), self.rank, self.size, nccl.Options())
 
@@ -56,22 +61,56 @@ class Group:
             time.sleep(0.02)
         return [json.loads(self._store.get(key)) for key in keys]
 
-    def broadcast_on_host(self, tensor: Tensor) -> None:
-        self._host.broadcast(tensor, 0).wait()
+    def send(self, *call: Any) -> None:
+        """From rank 0 to all others. Tensors stay on the device, and the rest travels as JSON."""
+        described = [
+            {"shape": x.shape, "dtype": str(x.dtype)[6:]} if isinstance(x, Tensor) else x for x in call
+        ]
+        text = json.dumps(described).encode()
+        frames = torch.frombuffer(
+            bytearray((b"%8d" % len(text) + text).ljust(_FRAME_BYTES)), dtype=torch.uint8
+        )
+        for frame in frames.tensor_split([_FRAME_BYTES]):
+            self._broadcast(self._host, frame)
+        for tensor in (x for x in call if isinstance(x, Tensor)):
+            self._broadcast(self._nccl or self._host, tensor.contiguous())
 
-    def broadcast(self, tensor: Tensor) -> None:
+    def receive(self) -> list[Any]:
+        """Nothing means that rank 0 has closed."""
+        first = self._broadcast(self._host, torch.empty(_FRAME_BYTES, dtype=torch.uint8)).numpy().tobytes()
+        rest = self._broadcast(
+            self._host, torch.empty(max(int(first[:8]) + 8 - _FRAME_BYTES, 0), dtype=torch.uint8)
+        )
+        call = json.loads(first[8:] + rest.numpy().tobytes())
+        for at, x in enumerate(call):
+            if isinstance(x, dict):
+                tensor = torch.empty(x["shape"], dtype=getattr(torch, x["dtype"]), device=self.device)
+                call[at] = self._broadcast(self._nccl or self._host, tensor)
+        return call
+
+    def _broadcast(self, backend: Any, tensor: Tensor) -> Tensor:
         if tensor.numel():
-            (self._nccl or self._host).broadcast(tensor, 0).wait()
+            backend.broadcast(tensor, 0).wait()
+        return tensor
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """In place. With NCCL only the stream waits, so a graph can hold it."""
         (self._nccl or self._host).allreduce([tensor]).wait()
+        return tensor
 
-    def settle(self) -> None:
-        """Waits for the step: an aborted NCCL call leaves wrong numbers and raises nothing."""
-        if self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """What fails inside leaves the ranks out of step."""
+        try:
+            yield
+        except Exception as error:
+            self.lose(self.failure() or f"a rank died, or a step failed ({error})")
+            raise RankFailure(self._lost) from error
+
+    def check(self) -> None:
+        """Call once a step has ended: an aborted NCCL call leaves wrong numbers and raises nothing."""
         if self._lost:
-            raise RankFailure(self._lost)
+            raise RankFailure(self.failure())
 
     def report(self, error: BaseException) -> None:
         """Tells the other ranks why this one stops. The first reason is kept."""
@@ -92,7 +131,11 @@ class Group:
     def failure(self) -> str | None:
         return self._store.get("failure").decode() if self._store.check(["failure"]) else self._lost
 
-    def disconnect(self) -> None:
+    def close(self) -> None:
+        if self._host and self.is_whole and not self.rank and not self.failure():
+            with suppress(RuntimeError):  # a rank has died unnoticed
+                self.send()
         nccl, self._host, self._nccl = self._nccl, None, None
         if nccl:
             nccl.abort()  # a graceful end would wait for ranks that may be gone
+        self.on_close()

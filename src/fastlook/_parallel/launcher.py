@@ -13,16 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from fastlook._engine.devices import choose_device
 from fastlook._errors import InputError, LoadError
 from fastlook._parallel.group import Group
 
 _SECONDS_TO_EXIT = 10
 
 
-def devices_for(device: str | torch.device | None, count: int) -> list[torch.device]:
+def devices_for(first: torch.device, count: int) -> list[torch.device]:
     """One for each rank on this machine: the CPU, or consecutive GPUs."""
-    first = choose_device(device)
     if first.type == "cpu":
         return [first] * count
     if first.type != "cuda":
@@ -46,6 +44,7 @@ class Children:
     def __init__(self, request: dict[str, Any], devices: list[torch.device]) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="fastlook-ranks-"))
         self.group = local_group(self._folder, 0, devices)
+        self.group.on_close = self.end
         self.processes: list[subprocess.Popen[bytes]] = []
         environment = {
             "OMP_NUM_THREADS": str(max(torch.get_num_threads() // len(devices), 1)),
@@ -54,9 +53,15 @@ class Children:
             "TQDM_DISABLE": "1",
             "PYTHONWARNINGS": "ignore",  # rank 0 gives the same ones
         }
-        shared = {"folder": str(self._folder), "devices": list(map(str, devices)), "request": request}
+        shared = {"folder": str(self._folder), "devices": list(map(str, devices)), **request}
         for rank in range(1, len(devices)):
-            command = [sys.executable, "-P", "-m", "fastlook._parallel", json.dumps(shared | {"rank": rank})]
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "fastlook._engine.ranks",
+                json.dumps(shared | {"rank": rank}),
+            ]
             # In its own session, since Ctrl-C may be meant only to stop an answer.
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, env=environment, start_new_session=True
@@ -80,7 +85,7 @@ class Children:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def torchrun_group(device: str | torch.device | None, size: int) -> Group | None:
+def torchrun_group(device: torch.device, size: int) -> Group | None:
     """None unless torchrun started this process."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return None
@@ -95,7 +100,3 @@ def torchrun_group(device: str | torch.device | None, size: int) -> Group | None
     if store.add(f"loads/{rank}", 1) > 1:
         raise LoadError("Under torchrun the other ranks serve one model and then exit. Start it again.")
     return Group(store, rank, size, devices[int(os.environ["LOCAL_RANK"])], devices)
-
-
-def spans_machines() -> bool:
-    return os.environ["LOCAL_WORLD_SIZE"] != os.environ["WORLD_SIZE"]

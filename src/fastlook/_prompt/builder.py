@@ -14,7 +14,7 @@ from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.image_budget import fit_images, tightest
 from fastlook._prompt.messages import ImagePart, checked_text, image_parts, plain_json, read_messages
-from fastlook._prompt.prompt import PlacedImage, Prompt, assemble, place_image
+from fastlook._prompt.prompt import MediaItem, Prompt, assemble, place_image
 from fastlook._prompt.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ class PromptBuilder:
                 "The prompt is empty, and this model has no start token. Give some text.", "prompt"
             )
 
-        placed: list[PlacedImage] = []
+        placed: list[MediaItem] = []
         if self._vision is not None:
             ids, placed = self._expand(self._vision, ids, parts, max_image_tokens)
         if len(ids) > self._context:
@@ -86,7 +86,7 @@ class PromptBuilder:
 
     def _expand(
         self, vision: Vision, ids: list[int], parts: list[ImagePart], max_image_tokens: int | None
-    ) -> tuple[list[int], list[PlacedImage]]:
+    ) -> tuple[list[int], list[MediaItem]]:
         slots = [at for at, token in enumerate(ids) if token == vision.image_token_id]
         if len(slots) != len(parts):
             raise InputError(

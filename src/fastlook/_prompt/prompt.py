@@ -8,16 +8,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fastlook._media.picture import ImagePlan, Picture
-from fastlook._models.family import Vision, plain_positions
+from fastlook._models.family import Family, Vision, plain_positions
 
 
 @dataclass(frozen=True, eq=False)
-class PlacedImage:
-    picture: Picture
+class MediaItem:
+    """A picture, or other input that an encoder turns into rows of the prompt."""
+
+    data: np.ndarray  # what the encoder reads
     plan: ImagePlan
-    whole: slice  # of the prompt's tokens: all that stand for the image, with any labels and borders
+    whole: slice  # of the prompt's tokens: all that stand for it, with any labels and borders
     spans: list[slice]  # the `plan.tokens` of them that its features replace
-    key: bytes  # digest of picture and plan: equal keys mean equal features
+    key: bytes  # digest of data and plan: equal keys mean equal features
+    cost: int  # of encoding it, in patches
+
+    @property
+    def start(self) -> int:
+        return self.spans[0].start
+
+    @property
+    def stop(self) -> int:
+        return self.spans[-1].stop
 
     @cached_property
     def rows(self) -> NDArray[np.int64]:
@@ -30,20 +41,20 @@ class PlacedImage:
 @dataclass(frozen=True, eq=False)
 class Prompt:
     token_ids: list[int]  # placeholders already expanded
-    images: tuple[PlacedImage, ...]
+    media: tuple[MediaItem, ...]
     positions: NDArray[np.int32]  # rotary positions [3, len(token_ids)]
 
     def text_ids(self) -> list[int]:
         """The tokens that no features replace."""
         ids, start = [], 0
-        for image in self.images:
+        for image in self.media:
             for span in image.spans:
                 ids += self.token_ids[start : span.start]
                 start = span.stop
         return ids + self.token_ids[start:]
 
 
-def place_image(vision: Vision, picture: Picture, plan: ImagePlan, token_ids: list[int]) -> PlacedImage:
+def place_image(vision: Vision, picture: Picture, plan: ImagePlan, token_ids: list[int]) -> MediaItem:
     """Appends an image's tokens to `token_ids`."""
     start, spans = len(token_ids), []
     for token, repeats in vision.expand(plan):
@@ -51,12 +62,31 @@ def place_image(vision: Vision, picture: Picture, plan: ImagePlan, token_ids: li
             spans.append(slice(len(token_ids), len(token_ids) + repeats))
         token_ids += [token] * repeats
     key = hashlib.sha256(picture.digest + repr((picture.size, plan)).encode()).digest()
-    return PlacedImage(picture, plan, slice(start, len(token_ids)), spans, key)
+    return MediaItem(
+        picture.pixels, plan, slice(start, len(token_ids)), spans, key, plan.tokens * vision.token_patches
+    )
 
 
-def assemble(vision: Vision | None, token_ids: list[int], images: list[PlacedImage]) -> Prompt:
+def assemble(vision: Vision | None, token_ids: list[int], images: list[MediaItem]) -> Prompt:
     """Adds the rotary positions."""
     if vision is None:
         return Prompt(token_ids, (), plain_positions(len(token_ids)))
-    starts = [(image.spans[0].start, image.plan) for image in images]
+    starts = [(image.start, image.plan) for image in images]
     return Prompt(token_ids, tuple(images), vision.positions(len(token_ids), starts))
+
+
+def translate(prompt: Prompt, reader: Family) -> Prompt:
+    """As another model with the same vocabulary reads it: with pictures of no more tokens, or with none."""
+    ids: list[int] = []
+    images, copied = [], 0
+    for item in prompt.media:
+        ids += prompt.token_ids[copied : item.whole.start]
+        copied = item.whole.stop
+        if reader.vision:
+            picture = Picture(item.data, item.key)
+            plan = reader.vision.plan(*picture.size, item.plan.tokens, len(prompt.media))
+            images.append(place_image(reader.vision, picture, plan, ids))
+    ids += prompt.token_ids[copied:]
+    return assemble(
+        reader.vision, [token if token < reader.decoder.vocab_size else 0 for token in ids], images
+    )

@@ -1,13 +1,17 @@
-"""Plans a device's memory before any weight is read."""
+"""Plans a device's memory before any weight is read, and keeps to the plan."""
 
+import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import cached_property
+from operator import mul
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from fastlook._errors import InputError, LoadError
-from fastlook._models.decoder import packed_bytes
 from fastlook._models.family import Family
 from fastlook._ops.types import PAGE_SIZE
 from fastlook._quant.scheme import Scheme
@@ -19,6 +23,8 @@ _LARGEST_CUDA_CONTEXT = 640 * MIB
 _CUDA_LIBRARIES = 416 * MIB  # kernels that load on first use, cuBLAS workspaces, graphs and small blocks
 _FIRST_CACHE_TOKENS = 16384
 _USEFUL_CONTEXT = 4096
+_ALIGNMENT = 256
+_CPU_ENCODER_BUDGET = 96  # a block or two of one tile, since a CPU gains nothing from more at once
 _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 
 
@@ -26,9 +32,10 @@ _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 class MemoryPlan:
     context: int
     chunk_rows: int  # the most rows in one step
+    encoder_budget: int  # the most patches that are encoded between two steps
     max_running: int
-    first_pages: int  # the cache starts this large, and grows when requests need it
-    max_pages: int
+    first_pages: tuple[int, ...]  # by cache group; each starts this large, and grows
+    max_pages: tuple[int, ...]
     feature_bytes: int
     working_bytes: int  # one step's temporaries and the feature cache
     embedding_on_host: bool  # unless the head shares it
@@ -43,7 +50,7 @@ class _Needs:
     scheme: Scheme | None
     embedding_on_host: bool = False
 
-    @property
+    @cached_property
     def weights(self) -> int:
         config, vision = self.family.decoder, self.family.vision
         tables = (
@@ -53,12 +60,19 @@ class _Needs:
             * (1 if config.tied_head or self.embedding_on_host else 2)
         )
         tower = vision.weight_bytes(self.itemsize) if vision else 0
-        unpacked = 2 * config.intermediate_size * config.hidden_size * self.itemsize if self.scheme else 0
-        return packed_bytes(config, self.itemsize, self.scheme) + unpacked + tables + tower
+        unpacked = max(map(math.prod, config.matrices)) * self.itemsize if self.scheme else 0
+        return config.packed_bytes(self.itemsize, self.scheme) + unpacked + tables + tower
 
-    @property
-    def page(self) -> int:
-        return self.family.decoder.kv_bytes_per_token(self.itemsize) * PAGE_SIZE
+    def pages(self, chunk_rows: int, context: int) -> list[int]:
+        """What one sequence holds of each cache group, and the reserved page."""
+        spans = (
+            window + chunk_rows + 3 * PAGE_SIZE if window else context
+            for window in self.family.decoder.windows
+        )
+        return [-(-min(span, context) // PAGE_SIZE) + 1 for span in spans]
+
+    def cache(self, pages: list[int]) -> int:
+        return sum(map(mul, pages, self.family.decoder.page_bytes(self.itemsize)))
 
     def features(self, chunk_rows: int, context: int) -> int:
         depth = self.family.vision.depth if self.family.vision else 0
@@ -67,15 +81,19 @@ class _Needs:
 
     def working(self, chunk_rows: int, context: int) -> int:
         config, vision = self.family.decoder, self.family.vision
-        row = 2 * (config.hidden_size + config.intermediate_size) * self.itemsize
-        step = chunk_rows * (row + (config.intermediate_size if self.scheme == Scheme("fp8") else 0))
-        step += context * config.kv_bytes_per_token(self.itemsize) // config.layers  # gathered keys
+        inner = max(features for features, _ in config.matrices)
+        step = chunk_rows * (
+            (2 * config.hidden_size + inner) * self.itemsize + (self.scheme == Scheme("fp8")) * inner // 2
+        )
+        step += (
+            context * max(config.page_bytes(self.itemsize)) // PAGE_SIZE // len(config.blocks)
+        )  # gathered keys
         logits = _max_running(chunk_rows) * config.vocab_size * 8
         tower = vision.working_bytes(context, self.itemsize) if vision else 0
         return max(step, logits, tower) + self.features(chunk_rows, context)
 
     def total(self, chunk_rows: int, context: int) -> int:
-        return self.weights + self.working(chunk_rows, context) + _pages(context) * self.page
+        return self.weights + self.working(chunk_rows, context) + self.cache(self.pages(chunk_rows, context))
 
     def largest_context(self, budget: int, chunk_rows: int) -> int:
         low, high = 0, self.family.decoder.max_positions
@@ -83,10 +101,6 @@ class _Needs:
             middle = (low + high + 1) // 2
             low, high = (middle, high) if self.total(chunk_rows, middle) <= budget else (low, middle - 1)
         return low
-
-
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_SIZE) + 1  # and the reserved page
 
 
 def _max_running(chunk_rows: int) -> int:
@@ -100,19 +114,19 @@ def parse_size(size: int | str) -> int:
     return int(float(match[1]) * _UNITS[match[2]])
 
 
-def weight_bytes(family: Family, itemsize: int) -> int:
-    return _Needs(family, itemsize, None).weights
+def weight_bytes(family: Family, itemsize: int, scheme: Scheme | None = None) -> int:
+    saved = family.decoder.packed_bytes(itemsize, None) - family.decoder.packed_bytes(itemsize, scheme)
+    return _Needs(family, itemsize, None).weights - saved
 
 
-def measure_memory(device: torch.device, max_memory: int | None, held: int = 0) -> tuple[int, int]:
-    """The bytes that the process may hold, `held` included, and how many of them CUDA itself takes."""
+def measure_memory(device: torch.device, held: int = 0) -> tuple[int, int]:
+    """The bytes that the process can hold, `held` included, and how many of them CUDA itself takes."""
     if device.type != "cuda":
-        available = psutil.virtual_memory().available + held
-        return min(available, max_memory or available), 0
+        return psutil.virtual_memory().available + held, 0
     release_unused(device)
     free, total = torch.cuda.mem_get_info(device)
     context = min(total - free - torch.cuda.memory_reserved(device), _LARGEST_CUDA_CONTEXT)
-    return min(free + held + context, max_memory or total), context + _CUDA_LIBRARIES
+    return min(free + held + context, total), context + _CUDA_LIBRARIES
 
 
 def plan_memory(
@@ -127,6 +141,8 @@ def plan_memory(
     fill: bool,
     reads_host_memory: bool,
     replays: bool = False,
+    on_cpu: bool = False,
+    max_running: int | None = None,
 ) -> MemoryPlan:
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
     needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
@@ -141,22 +157,34 @@ def plan_memory(
     working = needs.working(chunk_rows, context)
     has_room = budget - needs.total(chunk_rows, context) >= 2 * _TOWER_GRAPHS
     graphs = _TOWER_GRAPHS if replays and family.vision and has_room else 0
-    spare = (budget - needs.weights - working - graphs) // needs.page
-    layers = family.decoder.layers
-    # Growing holds one layer twice, and allocators round up.
-    max_pages = spare if fill else max(_pages(context), int(spare * 0.97 * layers / (layers + 1)))
-    max_pages = min(max_pages, _max_running(chunk_rows) * _pages(context))
-    first_pages = max_pages if fill else _pages(min(context, _FIRST_CACHE_TOKENS))
+    # Beyond one whole context, the groups share memory as sequences of an ordinary length would.
+    spare, usual = (
+        budget - needs.total(chunk_rows, context) - graphs,
+        needs.pages(0, min(context, _USEFUL_CONTEXT)),
+    )
+    blocks, max_running = len(family.decoder.blocks), max_running or _max_running(chunk_rows)
+    share = (
+        1 if fill else 0.97 * blocks / (blocks + 1)
+    )  # growing may hold one layer twice, and allocators round up
+    max_pages = [
+        min(
+            max(one, int((one + spare * part // needs.cache(usual)) * share)),
+            max_running * (-(-context // PAGE_SIZE) + 1),
+        )
+        for one, part in zip(needs.pages(chunk_rows, context), usual, strict=True)
+    ]
+    first_pages = max_pages if fill else needs.pages(chunk_rows, min(context, _FIRST_CACHE_TOKENS))
     return MemoryPlan(
         context=context,
         chunk_rows=chunk_rows,
-        max_running=_max_running(chunk_rows),
-        first_pages=first_pages,
-        max_pages=max_pages,
+        encoder_budget=_CPU_ENCODER_BUDGET if on_cpu else 2 * chunk_rows,
+        max_running=max_running,
+        first_pages=tuple(first_pages),
+        max_pages=tuple(max_pages),
         feature_bytes=needs.features(chunk_rows, context),
         working_bytes=working,
         graphs_tower=graphs > 0,
-        first_bytes=needs.weights + working + graphs + first_pages * needs.page,
+        first_bytes=needs.weights + working + graphs + needs.cache(first_pages),
         embedding_on_host=needs.embedding_on_host,
     )
 
@@ -172,12 +200,26 @@ def _explain(needs: _Needs, chunk_rows: int, context: int, allowed: int, overhea
         if (size := replace(needs, scheme=scheme).total(chunk_rows, context) + overhead) <= allowed:
             source = " of the unquantized checkpoint" if needs.scheme else ""
             options.append(f'quantize="{scheme.kind}"{source} ({gib(size)})')
-    total = needs.total(chunk_rows, context) + overhead
+    total, cache = needs.total(chunk_rows, context) + overhead, needs.cache(needs.pages(chunk_rows, context))
     remedy = f"What would fit: {', or '.join(options)}." if options else "Use a smaller model or more memory."
     return (
         f"This model needs {gib(total)} with a context of {context} ({gib(needs.weights)} of weights, "
-        f"{gib(_pages(context) * needs.page)} of cache), and {gib(allowed)} is available. {remedy}"
+        f"{gib(cache)} of cache), and {gib(allowed)} is available. {remedy}"
     )
+
+
+def spare_bytes(device: torch.device) -> int:
+    """What idle prefixes may take: they leave a quarter of the memory to other programs."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return free - total // 4
+    host = psutil.virtual_memory()
+    return host.available - host.total // 4
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # PyTorch's CPU allocator raises a plain RuntimeError.
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def release_unused(device: torch.device) -> None:
@@ -192,3 +234,20 @@ def reserve_working_memory(device: torch.device, size: int) -> None:
     """
     if device.type == "cuda":
         torch.empty(size, dtype=torch.uint8, device=device)
+
+
+class Arena:
+    """Packs weights into one block, so that loading's temporaries leave no holes between them."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._free = torch.empty(size, dtype=torch.uint8, device=device)
+
+    def keep(self, value: Any) -> Any:
+        """Copies a tensor, or those inside a dataclass, into the block. What no longer fits stays put."""
+        if is_dataclass(value) and not isinstance(value, type):
+            return replace(value, **{f.name: self.keep(getattr(value, f.name)) for f in fields(value)})
+        if not isinstance(value, Tensor) or value.nbytes > len(self._free):
+            return value
+        kept = self._free[: value.nbytes].view(value.dtype).view(value.shape)
+        self._free = self._free[-(-value.nbytes // _ALIGNMENT) * _ALIGNMENT :]
+        return kept.copy_(value)

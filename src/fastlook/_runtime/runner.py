@@ -1,97 +1,209 @@
-"""Owns the device: weights, caches and graphs. Runs one step at a time, and never waits for one."""
+"""Owns the device: weights, caches and graphs. Launches one step at a time, and never waits for one."""
 
+import time
 from bisect import bisect_left
+from itertools import accumulate, product
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastlook import _process
 from fastlook._models.decoder import Decoder, DeepFeatures
-from fastlook._models.family import ImageEncoder, Vision
-from fastlook._ops.capture import GraphPool
-from fastlook._ops.types import PAGE_SIZE, Run
-from fastlook._runtime import sampler, step_inputs
-from fastlook._runtime.features import FeatureCache
-from fastlook._runtime.job import Job
-from fastlook._runtime.kv_cache import KVCache
-from fastlook._runtime.memory import MemoryPlan, release_unused, reserve_working_memory
+from fastlook._models.family import Encoder, Family, finish
+from fastlook._ops.graphs import GraphPool
+from fastlook._ops.types import PAGE_SIZE, TOKENS, Run
+from fastlook._parallel.group import Group
+from fastlook._runtime import batch, memory
+from fastlook._runtime.batch import Shape
+from fastlook._runtime.cache import Cache
+from fastlook._runtime.media_encoder import MediaEncoder
+from fastlook._runtime.sampler import Sampler, StepOutput
+from fastlook._runtime.sequence import Sequence
 from fastlook._scheduling.scheduler import Chunk
 
 GRAPH_ROWS = (1, 2, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
 _MOST_ROWS_WITH_HEAD = 8  # a graph of so few rows ends in the logits of them all
-_MAX_GRAPHS = 64
+_MAX_GRAPHS = 128
+_RETRY_S = 5  # after the cache could not grow
 
 
 class Runner:
+    """Under tensor parallelism each rank has one, and rank 0's tells the others what to do."""
+
     def __init__(
-        self, decoder: Decoder, vision: Vision | None, encoder: ImageEncoder | None, plan: MemoryPlan
+        self,
+        family: Family,
+        decoders: list[Decoder],
+        encoder: Encoder | None,
+        sampler: Sampler,
+        plan: memory.MemoryPlan,
+        group: Group | None,
     ) -> None:
-        self.decoder = decoder
-        self.plan = plan
-        self.ops = ops = decoder.ops
-        ops.graphs = None  # until the kernels are compiled
-        self.cache = KVCache(decoder.config, plan, ops)
-        self.features = None
-        if vision and encoder:
-            self.features = FeatureCache(
-                encoder, ops, vision.depth, decoder.config.hidden_size, plan.feature_bytes
-            )
-        self.runs_ahead = ops.device.type == "cuda"  # whether launching a step returns before it has run
-        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if ops.device.type == "cuda" else None
-        self._vision = vision
-        self._sampled = torch.zeros(1, dtype=torch.int32, device=ops.device)
+        self.family, self.decoders, self.sampler, self.plan, self.group = (
+            family,
+            decoders,
+            sampler,
+            plan,
+            group,
+        )
+        self.decoder = decoders[-1]  # the one that writes
+        self.ops = ops = self.decoder.ops
+        ops.graphs = ops.group = None  # until the kernels are compiled
+        config, depth = self.decoder.config, family.vision.depth if family.vision else 1
+        self.cache = Cache(config, plan, ops)
+        self.media = MediaEncoder(encoder, ops, depth, config.hidden_size, plan) if encoder else None
+        # Whether launching a step returns before it has run.
+        self.runs_ahead = ops.device.type == "cuda" and (group is None or group.is_on_device)
+        self.keeps_prefixes = True  # whether the cache grows for idle ones
+        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if self.runs_ahead else None
+        self._sampled = [torch.zeros(1, dtype=torch.int32, device=ops.device)]  # `StepOutput.on_device`
+        self._retry_at = {False: 0.0, True: 0.0}  # by whether the growth is needed
 
     def warm_up(self) -> None:
         """Compiles every kernel that any request can need."""
-        self.ops.compile_kernels(self._rehearse)
-        release_unused(self.ops.device)
-        reserve_working_memory(self.ops.device, self.plan.working_bytes)
-        if self.plan.graphs_tower:
+        self.ops.compile_kernels(self._meet_kernels)
+        memory.release_unused(self.ops.device)
+        memory.reserve_working_memory(self.ops.device, self.plan.working_bytes)
+        self.ops.group = self.group
+        if self.plan.graphs_tower or not self.family.vision:
             self.ops.graphs = self._graphs
+        # While a graph is captured, some CUDA calls fail on every other thread. So a guest does it now.
+        if self._graphs is not None and not _process.is_ours and not (self.group and self.group.rank):
+            self._graphs.capture_ahead(self._meet_graphs)
 
-    def grow_cache(self, wanted: int) -> int:
-        if self.cache.can_grow:
-            if self._graphs is not None:
-                self._graphs.clear()
-            release_unused(self.ops.device)
-            self.cache.grow(wanted)
-            reserve_working_memory(self.ops.device, self.plan.working_bytes)
-        return self.cache.pages
-
-    def forward(self, chunks: list[Chunk[Job]]) -> tuple[Tensor | None, list[Job]]:
-        """Launches a step. Returns logits, and the job that each of their rows belongs to."""
-        chunks = sorted(chunks, key=lambda chunk: chunk.rows > self.ops.short_run)
-        runs, rows = [], 0
-        for chunk in chunks:
-            runs.append(Run(rows, chunk.rows, chunk.cached, chunk.sequence.table))
-            rows += chunk.rows
-        # First, so that the vision tower runs while the host prepares the rest.
-        placed = self._image_features(chunks, runs)
-        for chunk in chunks:
-            self.cache.record_pages(chunk.sequence)
-
-        jobs, last_rows = [], []
-        for run, (job, _, _, samples, draft) in zip(runs, chunks, strict=True):
+    def forward(self, chunks: list[Chunk[Sequence]]) -> tuple[Tensor | None, list[Sequence]]:
+        """Launches a step. Returns logits, and the sequence that each of their rows belongs to."""
+        ops = self.ops
+        chunks = sorted(chunks, key=lambda chunk: chunk.rows > ops.short_run)
+        firsts = accumulate((chunk.rows for chunk in chunks), initial=0)
+        runs = [
+            Run(at, each.rows, each.cached, each.sequence.table)
+            for at, each in zip(firsts, chunks, strict=False)
+        ]
+        placed = batch.take_features(chunks, runs, ops)
+        if updates := [update for chunk in chunks for update in self.cache.new_pages(chunk.sequence)]:
+            self._on_every_rank("_record_pages", updates)
+        sequences, last_rows = [], []
+        for run, (sequence, _, _, samples, draft) in zip(runs, chunks, strict=True):
             for back in range(len(draft) + samples, 0, -1):
-                jobs.append(job)
+                sequences.append(sequence)
                 last_rows.append(run.first_row + run.rows - back)
 
-        is_short = runs[-1].rows <= self.ops.short_run and rows <= GRAPH_ROWS[-1]
-        if self._graphs is not None and is_short and (placed is None or len(placed.features) == 1):
-            result = self._graphed_step(self._graphs, chunks, runs, placed)
-            result = result[:rows] if len(jobs) == rows else result[self._padded_indices(last_rows)]
-            has_logits = rows <= _MOST_ROWS_WITH_HEAD
-        else:
-            wanted = None if len(jobs) == rows else self._padded_indices(last_rows)
-            result, has_logits = self._direct_step(chunks, runs, placed, wanted), False
-        if not jobs:
-            return None, jobs
-        return (result if has_logits else self.decoder.logits(result))[: len(jobs)], jobs
+        deep = (placed.rows, placed.features[1:]) if placed and len(placed.features) > 1 else ()
+        shape = self._shape(runs, chunks[0].sequence.decoder_at(chunks[0].cached), may_graph=not deep)
+        decoder, rows = self.decoders[shape.decoder], runs[-1].first_row + runs[-1].rows
+        packed = batch.pack(chunks, shape.rows, len(self.cache.pages))
+        captured = self._graphs.find(shape) if self._graphs is not None else None
+        fields = ops.write(packed, captured.inputs[1]) if captured else ops.upload(packed)
+        if moves := batch.moves(chunks, runs):
+            moved = shape.batch(fields, self.cache.page_tables)
+            ops.rebase(moved, ops.write(np.array(moves, np.int32)), self._sampled[1])
+        hidden = ops.embed(
+            fields[TOKENS], self._sampled[0], decoder.embedding, captured and captured.inputs[0]
+        )
+        if placed:
+            ops.merge_features(hidden, placed.rows, placed.features[0])
+        del placed
 
-    def sample(self, logits: Tensor, jobs: list[Job]) -> sampler.Samples:
-        samples = sampler.sample(logits, jobs, self.ops)
-        self._sampled = samples.on_device
-        return samples
+        wanted = None if len(sequences) == rows else self._padded_indices(last_rows)
+        if shape.graphed:
+            result = self._on_every_rank("_step", shape, hidden, fields)
+            result = result[:rows] if wanted is None else result[wanted]
+        else:
+            result = self._on_every_rank("_step", shape, hidden, fields, wanted, *deep)
+        if not sequences:
+            return None, sequences
+        return (result if _ends_in_logits(shape) else decoder.logits(result))[: len(sequences)], sequences
+
+    def sample(self, logits: Tensor, sequences: list[Sequence]) -> StepOutput:
+        output = self.sampler(logits, sequences)
+        self._sampled = output.on_device
+        for row in reversed(range(len(sequences))):
+            sequences[row].sampled_row = row
+        return output
+
+    def grow_cache(self, group: int, wanted: int, needed: bool) -> int:
+        """At least doubles, within the plan. For idle prefixes it takes only memory that is to spare."""
+        size, most = self.cache.pages[group], self.plan.max_pages[group]
+        if size < most and time.monotonic() >= self._retry_at[needed] and (needed or self.keeps_prefixes):
+            if not needed:
+                page = self.decoder.config.page_bytes(self.ops.dtype.itemsize)[group]
+                most = min(most, size + memory.spare_bytes(self.ops.device) // page)
+            try:
+                if most > size:
+                    self.resize_cache(group, min(max(wanted, 2 * size), most))
+            except Exception as error:  # another program has taken what the plan counted on
+                if not memory.is_out_of_memory(error):
+                    raise
+            if self.cache.pages[group] == size:
+                self._retry_at[needed] = time.monotonic() + _RETRY_S
+        return self.cache.pages[group]
+
+    def resize_cache(self, group: int, pages: int) -> None:
+        if pages == self.cache.pages[group]:
+            return
+        if self.cache.moves and self._graphs is not None:
+            self._graphs.clear()
+            memory.release_unused(self.ops.device)
+        self.cache.resize(group, pages)
+        if self.group and not self.group.rank:  # only now, since rank 0 may fail and go on
+            with self.group.in_step():
+                self.group.send("resize_cache", group, pages)
+        if self.cache.moves:
+            memory.reserve_working_memory(self.ops.device, self.plan.working_bytes)
+
+    def follow(self) -> None:
+        """Does what rank 0 asks, until it is closed."""
+        assert self.group
+        methods: dict[str, Any] = {
+            each.__name__: each for each in (self._step, self._record_pages, self.resize_cache)
+        }
+        while call := self.group.receive():
+            methods[call[0]](*call[1:])
+
+    def _on_every_rank(self, method: str, *arguments: Any) -> Any:
+        if self.group is None:
+            return getattr(self, method)(*arguments)
+        with self.group.in_step():
+            self.group.send(method, *arguments)
+            return getattr(self, method)(*arguments)
+
+    def _record_pages(self, updates: list[Any]) -> None:
+        self.cache.record_pages(updates)
+
+    def _step(
+        self, values: Any, hidden: Tensor, fields: Tensor, wanted: Tensor | None = None, *deep: Tensor
+    ) -> Tensor:
+        shape = Shape(*values)._replace(
+            long_runs=tuple(Run(*run) for run in values[-1])
+        )  # other ranks get lists
+        decoder, added = self.decoders[shape.decoder], DeepFeatures(*deep) if deep else None
+
+        def run(hidden: Tensor, fields: Tensor) -> Tensor:
+            described = shape.batch(fields, self.cache.page_tables)
+            hidden = decoder.forward(hidden, described, self.cache.layers, added, wanted)
+            return decoder.logits(hidden) if decoder.head and _ends_in_logits(shape) else hidden
+
+        if shape.graphed and self._graphs is not None:
+            return self._graphs.run(shape, run, (hidden, fields))
+        return run(hidden, fields)
+
+    def _shape(self, runs: list[Run], decoder: int, may_graph: bool) -> Shape:
+        rows, whole = runs[-1].first_row + runs[-1].rows, self.cache.page_tables.shape[2]
+        long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
+        pages = whole
+        if self.ops.reads_whole_page_table:
+            pages = -(-max(run.cached + run.rows for run in runs) // PAGE_SIZE)
+        if self._graphs is not None and may_graph and not long_runs and rows <= GRAPH_ROWS[-1]:
+            width = min(whole, max(16, 1 << (pages - 1).bit_length()))
+            shape = Shape(
+                GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)], width, len(runs) == 1, decoder, graphed=True
+            )
+            if not self._graphs.frozen or self._graphs.find(shape):
+                return shape
+        return Shape(rows, pages, len(runs) - len(long_runs) == 1, decoder, long_runs=long_runs)
 
     def _padded_indices(self, rows: list[int]) -> Tensor:
         """Each new count of rows may make cuBLAS load a kernel, which drains the GPU. So there are few."""
@@ -100,91 +212,59 @@ class Runner:
             rows = rows + rows[-1:] * (min(count, self.plan.max_running) - len(rows))
         return self.ops.upload(np.array(rows, np.int64))
 
-    def _direct_step(
-        self, chunks: list[Chunk[Job]], runs: list[Run], placed: DeepFeatures | None, wanted: Tensor | None
-    ) -> Tensor:
-        packed = self.ops.upload(step_inputs.pack(chunks, sum(run.rows for run in runs)))
-        long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
-        table = self.cache.page_table[:, : self._table_width(runs, rounded=False)]
-        step = step_inputs.unpack(packed, table, long_runs, one_run=len(runs) - len(long_runs) == 1)
-        has_deep = placed is not None and len(placed.features) > 1
-        deep = DeepFeatures(placed.rows, placed.features[1:]) if placed and has_deep else None
-        return self.decoder.forward(
-            self._embed(chunks, packed, placed), step, self.cache.layers, deep, wanted
+    def _padding(self, rows: int) -> tuple[Tensor, Tensor]:
+        """A step's hidden states and fields."""
+        hidden = torch.zeros(
+            rows, self.decoder.config.hidden_size, dtype=self.ops.dtype, device=self.ops.device
         )
+        return hidden, self.ops.upload(batch.pack((), rows, len(self.cache.pages)))
 
-    def _graphed_step(
-        self,
-        graphs: GraphPool[Tensor],
-        chunks: list[Chunk[Job]],
-        runs: list[Run],
-        placed: DeepFeatures | None,
-    ) -> Tensor:
-        rows = GRAPH_ROWS[bisect_left(GRAPH_ROWS, runs[-1].first_row + runs[-1].rows)]
-        key = _, width, one_run = rows, self._table_width(runs, rounded=True), len(runs) == 1
-        fields = step_inputs.pack(chunks, rows)
-        if captured := graphs.find(key):
-            hidden, packed = captured.inputs
-            self._embed(chunks, self.ops.write(fields, packed), placed, hidden)
-            return captured.replay(captured.inputs)
+    def _encode_blanks(self, width: int, height: int, tokens: int | None, count: int = 1) -> None:
+        if self.media and self.family.vision:
+            blank = np.zeros((height, width, 3), np.uint8), self.family.vision.plan(width, height, tokens, 1)
+            finish(self.media.encode([blank] * count))
 
-        def run(hidden: Tensor, packed: Tensor) -> Tensor:
-            step = step_inputs.unpack(packed, self.cache.page_table[:, :width], one_run=one_run)
-            hidden = self.decoder.forward(hidden, step, self.cache.layers)
-            return self.decoder.logits(hidden) if rows <= _MOST_ROWS_WITH_HEAD else hidden
-
-        packed = self.ops.upload(fields)
-        return graphs.run_and_capture(key, run, (self._embed(chunks, packed, placed), packed))
-
-    def _embed(
-        self, chunks: list[Chunk[Job]], packed: Tensor, placed: DeepFeatures | None, out: Tensor | None = None
-    ) -> Tensor:
-        """Also settles what in `packed` depends on the step before."""
-        if (assumed := step_inputs.assumptions(chunks)) is not None:
-            step = step_inputs.unpack(packed, self.cache.page_table)
-            self.ops.rebase(packed[step_inputs.TOKENS], step, self.ops.write(assumed), self._sampled)
-        hidden = self.ops.embed(packed[step_inputs.TOKENS], self._sampled, self.decoder.embedding, out)
-        if placed:
-            self.ops.merge_features(hidden, placed.rows, placed.features[0])
-        return hidden
-
-    def _table_width(self, runs: list[Run], rounded: bool) -> int:
-        whole = self.cache.page_table.shape[1]
-        if not self.ops.reads_whole_page_table:
-            return whole
-        pages = -(-max(run.cached + run.rows for run in runs) // PAGE_SIZE)
-        return min(whole, max(16, 1 << (pages - 1).bit_length())) if rounded else pages
-
-    def _image_features(self, chunks: list[Chunk[Job]], runs: list[Run]) -> DeepFeatures | None:
-        rows, features = [], []
-        for (job, cached, count, *_), run in zip(chunks, runs, strict=True):
-            for image in job.prompt.images if cached < job.prompt_length else ():
-                first, end = image.rows_before(cached), image.rows_before(cached + count)
-                if first == end:
-                    continue
-                assert self.features
-                whole = job.features.pop(image.key, None)
-                whole = self.features.get(image) if whole is None else whole
-                if end < image.plan.tokens:
-                    job.features[image.key] = whole
-                rows.append(image.rows[first:end] + (run.first_row - cached))
-                features.append(whole[:, first:end])
-        if not rows:
-            return None
-        joined = features[0] if len(features) == 1 else torch.cat(features, dim=1)
-        return DeepFeatures(self.ops.write(np.concatenate(rows).view(np.int32)).view(torch.int64), joined)
-
-    def _rehearse(self, row_counts: tuple[int, ...]) -> None:
-        """Runs a small image, and each distinct layer on padding rows."""
-        if self.features and self._vision:
-            for tokens in (1, 2):  # so few patches take the kernels for few rows
-                plan = self._vision.plan(64 * tokens, 64, tokens, 1)
-                self.features.encode(np.zeros((64, 64 * tokens, 3), np.uint8), plan)
-        decoder = self.decoder.distinct_layers()
-        for rows in row_counts:
-            packed = self.ops.upload(step_inputs.pack((), rows))
-            long_runs = (Run(0, rows, 0, 0),) if rows > self.ops.short_run else ()
+    def _meet_kernels(
+        self, row_counts: tuple[int, ...], pictures: tuple[tuple[int, int, int | None], ...]
+    ) -> None:
+        """Runs pictures of these widths, heights and tokens, and each distinct block on padding rows."""
+        for picture in pictures:
+            self._encode_blanks(*picture)
+        for decoder, rows in product(self.decoders, row_counts):
             is_batch = rows == 4  # one will do; the other sizes of a lone run have kernels of their own
-            step = step_inputs.unpack(packed, self.cache.page_table, long_runs, one_run=not is_batch)
-            hidden = decoder.forward(self._embed([], packed, None), step, self.cache.layers)
-            self.ops.sample(decoder.logits(hidden), packed)
+            long_runs = (Run(0, rows, 0, 0),) if rows > self.ops.short_run and not is_batch else ()
+            hidden, fields = self._padding(rows)
+            if self.media and long_runs:
+                self.ops.merge_features(
+                    hidden, torch.arange(rows - 1, device=hidden.device), hidden[1:].clone()
+                )
+            described = Shape(rows, 24, not is_batch, long_runs=long_runs).batch(
+                fields, self.cache.page_tables
+            )
+            hidden = decoder.forward(hidden, described, self.cache.layers, only=decoder.distinct_blocks())
+            if decoder.head:
+                self.sampler.warm_up(decoder.logits(hidden)[:1])
+
+    def _meet_graphs(self) -> None:
+        whole = self.cache.page_tables.shape[2]
+        widths = (
+            {min(whole, 16 << power) for power in range(20)} if self.ops.reads_whole_page_table else {whole}
+        )
+        for decoder, rows, one_run, width in product(
+            range(len(self.decoders)), GRAPH_ROWS[::-1], (False, True), widths
+        ):
+            occurs = rows <= self.ops.short_run if one_run else min(rows, self.plan.max_running) > 1
+            # The reference operations gather each row's whole table, so their largest batches go without.
+            if occurs and (rows * width <= 8 * whole or not self.ops.reads_whole_page_table):
+                result = self._on_every_rank(
+                    "_step", Shape(rows, width, one_run, decoder, True), *self._padding(rows)
+                )
+        self.sampler.warm_up(result)
+        for tiles in range(
+            self.family.vision.graph_tiles if self.family.vision and self.plan.graphs_tower else 0
+        ):
+            self._encode_blanks(64, 64, 1, tiles + 1)
+
+
+def _ends_in_logits(shape: Shape) -> bool:
+    return shape.graphed and shape.rows <= _MOST_ROWS_WITH_HEAD

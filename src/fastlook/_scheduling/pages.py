@@ -1,45 +1,54 @@
-"""Who holds each page of the KV cache, and which idle pages are worth keeping."""
+"""Who holds each page of the cache, and which idle pages are worth keeping."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Sequence
-from itertools import count
-from typing import NamedTuple
-
-ROOT = 0  # the prefix before a sequence's first page
+from collections.abc import Callable, Iterable
 
 
-class CachedPage(NamedTuple):
-    page: int
-    prefix: int  # names every token up to the end of this page; never reused
+class Prefix:
+    """A node of the prefix tree: every token up to the end of one page. Edges hold the tokens themselves."""
+
+    def __init__(self, parent: "Prefix | None" = None, tokens: tuple[int, ...] = ()) -> None:
+        self.parent, self.tokens = parent, tokens
+        self.children: dict[tuple[int, ...], Prefix] = {}
+        self.pages: dict[PagePool, int] = {}  # of the pools that still have that page
+
+    def child(self, tokens: tuple[int, ...]) -> "Prefix":
+        return self.children.get(tokens) or self.children.setdefault(tokens, Prefix(self, tokens))
+
+    def prune(self) -> None:
+        while self.parent and not self.pages and not self.children:
+            if self.parent.children.get(self.tokens) is self:
+                del self.parent.children[self.tokens]
+            self = self.parent
 
 
 class PagePool:
-    """Page 0 is never handed out: padding rows write there.
+    """One cache group's pages. Page 0 is never handed out: padding rows write there.
 
-    Every other page is free, held by sequences, or idle (held by none, but still in the prefix index).
-    Index keys hold the tokens themselves, so two prefixes cannot collide.
+    Every other page is free, held by sequences, or idle (held by none, but still in the prefix tree).
     """
 
-    def __init__(self, size: int, grow: Callable[[int], int]) -> None:
-        """`grow(wanted)` enlarges the cache as far toward `wanted` pages as it can, and returns its size."""
-        self.size = size
+    def __init__(self, size: int, grow: Callable[[int, bool], int], window: int | None = None) -> None:
+        """`grow(wanted, needed)` enlarges the cache toward `wanted` pages, and returns its size.
+
+        Growth that is not `needed` would only keep idle pages.
+        """
+        self.size, self.window = size, window
         self._grow = grow
         self._free = list(range(size - 1, 0, -1))
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest unused first
-        self._index: dict[tuple[int, tuple[int, ...]], CachedPage] = {}
-        self._keys: dict[int, tuple[int, tuple[int, ...]]] = {}
-        self._prefixes = count(ROOT + 1)
+        self._prefixes: dict[int, Prefix] = {}
 
     @property
     def held(self) -> int:
         return len(self._holders)
 
     def can_supply(self, pages: int) -> bool:
-        """Grows the cache if that is what it takes."""
-        if self.held + pages >= self.size:
-            size = self._grow(self.held + pages + 1)
-            self._free.extend(range(size - 1, self.size - 1, -1))
+        """Grows the cache before it gives up idle pages."""
+        if len(self._free) < pages:
+            size = self._grow(self.size + pages - len(self._free), self.held + pages >= self.size)
+            self._free[:0] = range(size - 1, self.size - 1, -1)
             self.size = size
         return self.held + pages < self.size
 
@@ -48,44 +57,38 @@ class PagePool:
             page = self._free.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._index[self._keys.pop(page)]
+            prefix = self._prefixes.pop(page)
+            del prefix.pages[self]
+            prefix.prune()
         self._holders[page] = 1
         return page
 
-    def share(self, contents: Iterable[tuple[int, ...]]) -> tuple[list[int], int]:
-        """Takes a hold on the known pages that a sequence starts with. Returns them and their prefix."""
-        pages, prefix = [], ROOT
-        for tokens in contents:
-            found = self._index.get((prefix, tokens))
-            if found is None:
-                break
-            page, prefix = found
-            pages.append(page)
+    def hold(self, pages: Iterable[int]) -> None:
+        for page in pages:
             self._idle.pop(page, None)
             self._holders[page] = self._holders.get(page, 0) + 1
-        return pages, prefix
 
-    def publish(self, prefix: int, tokens: Sequence[int], page: int) -> int:
-        """Offers a full page for sharing, and returns the prefix that ends with it."""
-        key = (prefix, tuple(tokens))
-        if key not in self._index:
-            self._index[key] = CachedPage(page, next(self._prefixes))
-            self._keys[page] = key
-        return self._index[key].prefix
+    def publish(self, prefix: Prefix, page: int) -> None:
+        """Offers a full page for sharing."""
+        if prefix.pages.setdefault(self, page) == page:
+            self._prefixes[page] = prefix
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # so that a prefix is evicted from its end
+    def release(self, pages: list[int]) -> None:
+        for page in filter(None, reversed(pages)):  # so that a prefix is evicted from its end
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
             del self._holders[page]
-            if page in self._keys:
+            if page in self._prefixes:
                 self._idle[page] = None
             else:
                 self._free.append(page)
 
-    def forget_prefixes(self) -> None:
-        self._free.extend(self._idle)
+    def reset(self, least: int) -> None:
+        """Forgets its prefixes, and shrinks as far toward `least` pages as the held ones allow."""
+        for prefix in self._prefixes.values():
+            del prefix.pages[self]
+        self._prefixes.clear()
         self._idle.clear()
-        self._index.clear()
-        self._keys.clear()
+        self.size = max(min(least, self.size), max(self._holders, default=0) + 1)
+        self._free = [page for page in range(self.size - 1, 0, -1) if page not in self._holders]

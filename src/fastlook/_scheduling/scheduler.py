@@ -1,38 +1,46 @@
-"""Chooses what each step computes: continuous batching, chunked prefill and preemption."""
+"""Chooses what each step encodes and computes: continuous batching, chunked prefill and preemption."""
 
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from fastlook._scheduling.pages import ROOT, PagePool
+from fastlook._scheduling.pages import PagePool, Prefix
+
+_LOOKAHEAD = 16  # waiting sequences whose media may be encoded before their turn
 
 
 @dataclass(eq=False, kw_only=True)
-class Sequence:
-    """One request's progress. The scheduler alone writes the fields that have defaults."""
+class Progress:
+    """A sequence as the scheduler sees it. It alone writes the fields from `in_flight` on."""
 
-    tokens: list[int]  # what is known so far; an image's rows are negative, and the first names the image
+    tokens: list[int]  # what is known so far; a media item's rows are negative, and the first names it
     limit: int  # it ends at this many tokens, the last of which never enters the cache
-    # For each launched step whose tokens the host has not seen, oldest first, the guesses that it checks.
+    media: tuple[Any, ...] = ()  # `MediaItem`s, in order
+    features: dict[bytes, Any] = field(
+        default_factory=dict
+    )  # by key, of items that its prefill has not passed
+    cuts: tuple[int, ...] = ()  # places that no chunk may cross
+    shares_prefix: bool = True
+    # For each launched step whose tokens the host has not seen, oldest first, the draft that it verifies.
     in_flight: list[list[int]] = field(default_factory=list)
-    computed: int = 0  # tokens whose keys are written, or will be by launched steps if every guess is right
+    computed: int = 0  # tokens that are cached, or will be by launched steps if every draft is accepted
     drafted: int = 0
     accepted: int = 0
-    pages: list[int] = field(default_factory=list)
-    table: int = -1  # its row of the page table while it runs
-    published: int = 0  # leading pages already offered to the prefix index
-    prefix: int = ROOT
+    pages: list[list[int]] = field(default_factory=list)  # by pool; 0 for those behind its window
+    table: int = -1  # its row of the page tables while it runs
+    published: int = 0  # leading pages already offered to the prefix tree
+    prefix: Prefix = field(default_factory=Prefix)  # the node of those
     reused: int | None = None  # tokens found in the prefix cache when it was first admitted
 
     @property
     def length(self) -> int:
-        """Once the steps in flight have ended, if every guess is right."""
+        """Once the steps in flight have ended, if every draft is accepted."""
         return sum(map(len, self.in_flight), len(self.tokens) + len(self.in_flight))
 
 
-S = TypeVar("S", bound=Sequence)
+S = TypeVar("S", bound=Progress)
 
 
 class Chunk(NamedTuple, Generic[S]):
@@ -46,11 +54,12 @@ class Chunk(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """Oldest first. Steps run in order on one stream, so pages can be reused while a step is in flight."""
 
-    def __init__(self, pool: PagePool, page_size: int, max_running: int, chunk_rows: int) -> None:
-        self.pool = pool
+    def __init__(self, pools: list[PagePool], page_size: int, max_running: int, chunk_rows: int) -> None:
+        self.pools = pools
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
+        self._root = Prefix()
         self._page_size = page_size
         self._chunk_rows = chunk_rows
         self._free_tables = list(range(max_running - 1, -1, -1))
@@ -60,16 +69,13 @@ class Scheduler(Generic[S]):
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
 
-    def append(self, sequence: S, token: int) -> bool:
-        """Records a token that reached the host. True if it was guessed, so the next row's token stands."""
-        sequence.tokens.append(token)
-        draft = sequence.in_flight[0]
-        if draft and draft[0] == token:
-            del draft[0]
-            sequence.accepted += 1
-            return True
-        sequence.computed -= len(sequence.in_flight.pop(0))
-        return False
+    def settle(self, sequence: S, accepted: int) -> int:
+        """Ends its oldest step in flight. Returns how many of the step's tokens stand, to be appended."""
+        draft = sequence.in_flight.pop(0)
+        accepted = min(accepted, len(draft))  # preemption drops a draft
+        sequence.accepted += accepted
+        sequence.computed -= len(draft) - accepted
+        return accepted + 1
 
     def rewrite(self, sequence: S, tokens: list[int], keep: int) -> None:
         """Replaces the tokens of a sequence with no step in flight. The first `keep` have not changed."""
@@ -89,6 +95,26 @@ class Scheduler(Generic[S]):
         if not self._suspects:
             self._running_cap = None
 
+    def schedule_media(self, budget: int) -> list[tuple[S, Any]]:
+        """The items that the next chunks lack: as many as `budget` pays for, and at least one."""
+        chosen: list[tuple[S, Any]] = []
+        spent = ahead = 0  # the second bounds the features that wait for their turn
+        for sequence in (*self.running, *islice(self.waiting, _LOOKAHEAD)):
+            if not sequence.media or sequence.computed >= sequence.media[-1].stop:
+                continue
+            is_waiting = sequence.table < 0
+            start = len(self._find_prefix(sequence)) * self._page_size if is_waiting else sequence.computed
+            for item in self._media_from(sequence, start):
+                ahead += is_waiting * item.cost
+                if item.key not in sequence.features:
+                    spent += item.cost
+                    if chosen and spent > budget:
+                        return chosen
+                    chosen.append((sequence, item))
+            if ahead >= budget:
+                break
+        return chosen
+
     def schedule(self, drafts: Mapping[S, list[int]] | None = None) -> list[Chunk[S]]:
         """A draft follows the last token of the step in flight, if there is one."""
         chunks: list[Chunk[S]] = []
@@ -100,14 +126,23 @@ class Scheduler(Generic[S]):
         while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
             sequence = self.running[index]
             index += 1
-            if sequence.length >= sequence.limit:
+            if sequence.length >= sequence.limit or not self._is_encoded(sequence, sequence.computed):
                 continue
+            most = max(budget - (len(self.running) - index), 1)  # younger answers keep a row each
             draft = drafts.get(sequence, []) if drafts and sequence.length == sequence.computed + 1 else []
-            draft = draft[: min(budget, sequence.limit - sequence.length) - 1]
-            if self._make_room(sequence, len(draft)):
-                chunks.append(self._advance(sequence, budget, draft))
+            draft = draft[: min(most, sequence.limit - sequence.length) - 1]
+            cuts = (cut for cut in sequence.cuts if cut > sequence.computed)
+            end = min(sequence.length + len(draft), sequence.computed + most, *cuts)
+            if self._make_room(sequence, end):
+                chunks.append(self._advance(sequence, end, draft))
                 budget -= chunks[-1].rows
         return chunks
+
+    def forget_prefixes(self, sizes: list[int] | None = None) -> None:
+        """Also shrinks the pools toward `sizes`."""
+        self._root.children.clear()
+        for group, pool in enumerate(self.pools):
+            pool.reset(sizes[group] if sizes else pool.size)
 
     def retry(self, failed: list[Chunk[S]]) -> None:
         """After a failed step, starts everything again with fewer at once, until the culprit runs alone.
@@ -118,20 +153,57 @@ class Scheduler(Generic[S]):
             self._preempt(sequence)
         for sequence in self.waiting:
             sequence.in_flight.clear()
-        self.pool.forget_prefixes()
+        self.forget_prefixes()
         self._suspects = {chunk.sequence for chunk in failed}.intersection(self.waiting)
         self._running_cap = len(self._suspects) // 2 or None
 
-    def _pages_short(self, sequence: S, guesses: int = 0) -> int:
-        return -(-(sequence.length + guesses) // self._page_size) - len(sequence.pages)
+    def _media_from(self, sequence: S, start: int) -> list[Any]:
+        return [
+            item for item in sequence.media if start < item.stop and item.start < start + self._chunk_rows
+        ]
+
+    def _is_encoded(self, sequence: S, start: int) -> bool:
+        return all(item.key in sequence.features for item in self._media_from(sequence, start))
+
+    def _first_page(self, pool: PagePool, pages: int) -> int:
+        """The first that is still read once so many are full."""
+        return max(pages * self._page_size + 1 - pool.window, 0) // self._page_size if pool.window else 0
+
+    def _find_prefix(self, sequence: S) -> list[Prefix]:
+        """The longest one after which every pool has what the next row reads."""
+        tokens = islice(
+            sequence.tokens, (len(sequence.tokens) - 1) * sequence.shares_prefix
+        )  # the last must run
+        found, prefix = [], self._root
+        for page in zip(*[tokens] * self._page_size, strict=False):
+            if page not in prefix.children:
+                break
+            found.append(prefix := prefix.children[page])
+        while gaps := [
+            at
+            for pool in self.pools
+            for at in range(self._first_page(pool, len(found)), len(found))
+            if pool not in found[at].pages
+        ]:
+            del found[min(gaps) :]
+        return found
 
     def _admit(self) -> bool:
         if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
             return False
         sequence = self.waiting[0]
-        self._share_prefix(sequence)
+        found = self._find_prefix(sequence)
+        if not self._is_encoded(sequence, len(found) * self._page_size):
+            return False
+        sequence.prefix, sequence.published = found[-1] if found else self._root, len(found)
+        sequence.computed = len(found) * self._page_size
+        for pool in self.pools:
+            first = self._first_page(pool, len(found))
+            sequence.pages.append([0] * first + [prefix.pages[pool] for prefix in found[first:]])
+            pool.hold(sequence.pages[-1][first:])
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        if not self.pool.can_supply(self._pages_short(sequence) + len(self.running)):
+        short = self._pages_short(sequence, min(sequence.length, sequence.computed + self._chunk_rows))
+        if not all(pool.can_supply(count + len(self.running)) for pool, count in short):
             self._drop_pages(sequence)
             return False
         if sequence.reused is None:
@@ -140,37 +212,47 @@ class Scheduler(Generic[S]):
         self.running.append(self.waiting.popleft())
         return True
 
-    def _share_prefix(self, sequence: S) -> None:
-        size = self._page_size
-        tokens = islice(sequence.tokens, len(sequence.tokens) - 1)  # the last must be computed
-        sequence.pages, sequence.prefix = self.pool.share(zip(*[tokens] * size, strict=False))
-        sequence.published = len(sequence.pages)
-        sequence.computed = len(sequence.pages) * size
-
     def _publish(self, sequence: S) -> None:
+        """Offers its full pages, and lets go of those that leave a window. Nothing rolls back past these."""
         size = self._page_size
-        while sequence.published < min(sequence.computed, len(sequence.tokens)) // size:
-            start = sequence.published * size
-            page = sequence.pages[sequence.published]
-            sequence.prefix = self.pool.publish(sequence.prefix, sequence.tokens[start : start + size], page)
+        while (at := sequence.published) < min(sequence.computed, len(sequence.tokens)) // size:
+            sequence.prefix = sequence.prefix.child(tuple(sequence.tokens[at * size : at * size + size]))
             sequence.published += 1
+            for pool, pages in zip(self.pools, sequence.pages, strict=True):
+                pool.publish(sequence.prefix, pages[at])
+                if pool.window and (behind := self._first_page(pool, at)) < self._first_page(pool, at + 1):
+                    pool.release([pages[behind]])
+                    pages[behind] = 0
 
-    def _make_room(self, sequence: S, guesses: int) -> bool:
+    def _pages_short(self, sequence: S, end: int) -> list[tuple[PagePool, int]]:
+        """A pool with a window gives pages a chunk at a time. A rejected draft leaves pages over."""
+        return [
+            (
+                pool,
+                max(
+                    -(-(end if pool.window else max(end, sequence.length)) // self._page_size) - len(pages), 0
+                ),
+            )
+            for pool, pages in zip(self.pools, sequence.pages, strict=True)
+        ]
+
+    def _make_room(self, sequence: S, end: int) -> bool:
         """Gives a sequence the pages that it lacks, preempting the youngest, which may be itself."""
-        short = max(self._pages_short(sequence, guesses), 0)  # a rejected draft leaves pages over
-        while short and not self.pool.can_supply(short):
-            youngest = self.running[-1]
-            self._preempt(youngest)
-            if youngest is sequence:
-                return False
-        sequence.pages.extend(self.pool.take() for _ in range(short))
+        for (pool, count), pages in zip(self._pages_short(sequence, end), sequence.pages, strict=True):
+            while count and not pool.can_supply(count):
+                youngest = self.running[-1]
+                self._preempt(youngest)
+                if youngest is sequence:
+                    return False
+            pages.extend(pool.take() for _ in range(count))
         return True
 
-    def _advance(self, sequence: S, budget: int, draft: list[int]) -> Chunk[S]:
-        behind = sequence.length + len(draft) - sequence.computed
-        chunk = Chunk(sequence, sequence.computed, min(behind, budget), behind <= budget, tuple(draft))
+    def _advance(self, sequence: S, end: int, draft: list[int]) -> Chunk[S]:
+        chunk = Chunk(
+            sequence, sequence.computed, end - sequence.computed, end >= sequence.length, tuple(draft)
+        )
         sequence.drafted += len(draft)
-        sequence.computed += chunk.rows
+        sequence.computed = end
         if chunk.samples:
             sequence.in_flight.append(draft)
         return chunk
@@ -187,7 +269,7 @@ class Scheduler(Generic[S]):
         self._drop_pages(sequence)
 
     def _drop_pages(self, sequence: S) -> None:
-        self.pool.release(sequence.pages)
+        for pool, pages in zip(self.pools, sequence.pages, strict=True):
+            pool.release(pages)
         sequence.pages, sequence.in_flight = [], [[] for _ in sequence.in_flight]
         sequence.computed = sequence.published = 0
-        sequence.prefix = ROOT

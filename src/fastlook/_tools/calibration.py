@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.weights import Weights, WeightSource
-from fastlook._models.decoder import Decoder, load_decoder
+from fastlook._models.decoder import Decoder
 from fastlook._models.family import Family
+from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear
 from fastlook._quant.gptq import quantize_gptq
@@ -22,7 +23,7 @@ def calibrate(
 ) -> Iterator[tuple[str, IntWeight]]:
     """Each layer's matrices by name. A layer sees what the earlier, quantized layers make of the passages."""
     passages = list(passages)
-    for index in range(family.decoder.layers):
+    for index in range(len(family.decoder.blocks)):
         decoder, ops = _load_layer(family, weights, index)
         for passage in passages:
             run_passage(decoder, passage, index)
@@ -41,15 +42,15 @@ def calibrate(
 
 
 def _load_layer(family: Family, weights: Weights, index: int) -> tuple[Decoder, "_WatchingOps"]:
-    body, top = family.decoder_weights(weights)
+    body = family.body(weights)
     source = _OneLayer(weights.source, f"{body.prefix}layers.", index)
     ops = _WatchingOps(weights.device, weights.dtype, source)
-    config = replace(family.decoder, windows=family.decoder.windows[index : index + 1])
-    return load_decoder(config, replace(body, source=source), replace(top, source=source), ops), ops
+    config = replace(family.decoder, blocks=family.decoder.blocks[index : index + 1])
+    return config.load_blocks(Loader(replace(body, source=source), ops)), ops
 
 
 class _OneLayer(WeightSource):
-    """Shows one layer as the first. The embedding and the head are shapes with nothing in them."""
+    """Shows one layer as the first."""
 
     def __init__(self, source: WeightSource, layers: str, index: int) -> None:
         self._source = source
@@ -63,13 +64,10 @@ class _OneLayer(WeightSource):
         return self._source.has(self._name(name))
 
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
-        if not name.startswith(self._shown):
-            return torch.empty(shape, device="meta", dtype=dtype)
         return self._source.tensor(self._name(name), shape, device, dtype)
 
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
-        if name.startswith(self._shown):
-            self.unclaimed.append((self._name(name), shape[0]))
+        self.unclaimed.append((self._name(name), shape[0]))
         return self.tensor(name, shape, device, dtype)
 
 
@@ -92,10 +90,10 @@ class _WatchingOps(Ops):
         self._source.unclaimed.clear()
         return linear
 
-    def project(self, x: Tensor, linear: Linear) -> Tensor:
+    def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         if self.watching:
             exact = x.float()
             if linear not in self.moments:
                 self.moments[linear] = exact.new_zeros((x.shape[1], x.shape[1]))
             self.moments[linear].addmm_(exact.T, exact)
-        return super().project(x, linear)
+        return super().matmul(x, linear)

@@ -1,16 +1,14 @@
 """Compares a quantized model with its original, with one of them loaded at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._engine.loading import load_checkpoint
-from fastlook._engine.model import Model
+from fastlook._engine.model import Model, load_checkpoint
 from fastlook._errors import InputError
 from fastlook._models.registry import family_of
 from fastlook._quant.scheme import Scheme
@@ -69,8 +67,8 @@ def predict(model: Model, exchanges: Sequence[Exchange]) -> Predictions:
     for exchange in progress(exchanges, "Reading", "example"):
         passage = embed_passage(model._runner, exchange.prompt, exchange.answer)
         states.append(run_passage(decoder, passage)[-len(exchange.answer) :].to("cpu", copy=True))
-    head = partial(decoder.ops.project_logits, norm=decoder.norm, head=decoder.head)
-    return Predictions(torch.cat(states), head, model.device)
+    head = replace(decoder, blocks=[], embedding=torch.empty(0))
+    return Predictions(torch.cat(states), head.logits, model.device)
 
 
 def compare(expected: Predictions, actual: Predictions, exchanges: Sequence[Exchange]) -> Scores:
@@ -99,4 +97,4 @@ def _check_comparable(original: Checkpoint, quantized: Checkpoint | Scheme) -> N
 def _identity(checkpoint: Checkpoint) -> tuple[Any, ...]:
     family = family_of(checkpoint)
     config = family.decoder
-    return type(family.vision), config.layers, config.hidden_size, config.vocab_size
+    return type(family.vision), len(config.blocks), config.hidden_size, config.vocab_size

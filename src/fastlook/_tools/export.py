@@ -12,7 +12,7 @@ from fastlook._checkpoint.checkpoint import Checkpoint, save_metadata
 from fastlook._checkpoint.quantized.saved import saved_settings, saved_tensors
 from fastlook._checkpoint.weights import Weights
 from fastlook._engine.devices import choose_device, choose_dtype
-from fastlook._engine.loading import load_checkpoint
+from fastlook._engine.model import load_checkpoint
 from fastlook._errors import InputError, LoadError
 from fastlook._models.registry import family_of
 from fastlook._quant.quantizers import make_quantizer

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.weights import Weights, WeightSource
-from fastlook._models.decoder import load_decoder
 from fastlook._models.family import Family
+from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
 
 
@@ -29,9 +29,8 @@ def take_inventory(family: Family, source: WeightSource) -> Inventory:
 
     weights = Weights(shapes, torch.device("meta"), torch.float32)
     ops = Ops(weights.device, weights.dtype)
-    load_decoder(family.decoder, *family.decoder_weights(weights), ops, quantizer=mark)
-    if family.vision is not None:
-        family.vision.load(weights, ops)
+    family.load_decoders(Loader(weights, ops, mark))
+    family.load_encoder(weights, ops)
     return inventory
 
 

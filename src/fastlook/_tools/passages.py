@@ -1,18 +1,23 @@
 """A prompt with its answer, read by the decoder in one pass rather than token by token."""
 
-from collections.abc import Iterator, Sequence
+from collections import abc
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastlook._errors import GenerationError
 from fastlook._models.decoder import Decoder, DeepFeatures
-from fastlook._ops.types import PAGE_SIZE, Run, Step
+from fastlook._models.family import finish
+from fastlook._ops.types import PAGE_SIZE, TOKENS, Run
 from fastlook._prompt.prompt import Prompt
+from fastlook._runtime import batch
 from fastlook._runtime.runner import Runner
+from fastlook._runtime.sampling import Sampling
+from fastlook._runtime.sequence import Sequence
+from fastlook._scheduling.scheduler import Chunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,53 +25,53 @@ class Passage:
     """On the host, so that the device's memory does not grow with the number of examples."""
 
     hidden: Tensor  # [rows, hidden]: the prompt, and the answer but for its last token
-    positions: Tensor  # int32 [3, rows]
+    fields: Tensor  # of a batch that holds it alone, on pages numbered from 0
     deep: DeepFeatures | None
 
 
-def embed_passage(runner: Runner, prompt: Prompt, answer: Sequence[int]) -> Passage:
+def embed_passage(runner: Runner, prompt: Prompt, answer: abc.Sequence[int]) -> Passage:
     """The runner must be idle."""
-    fed, embedding = list(answer[:-1]), runner.decoder.embedding
-    ids = torch.tensor(prompt.token_ids + fed)
-    for image in prompt.images:
-        ids[image.rows] = 0  # features replace these rows, and the image token may have no embedding
-    hidden = embedding[ids.to(embedding.device)].cpu()
-    later = np.broadcast_to(prompt.positions.max() + 1 + np.arange(len(fed)), (3, len(fed)))
-    positions = torch.tensor(
-        np.concatenate((prompt.positions, later), axis=1), dtype=torch.int32
-    ).contiguous()
-    if runner.features is None or not prompt.images:
-        return Passage(hidden, positions, None)
-    rows = torch.tensor(np.concatenate([image.rows for image in prompt.images]))
-    features = torch.cat([runner.features.get(image).cpu() for image in prompt.images], dim=1)
-    hidden[rows] = features[0]
-    return Passage(hidden, positions, DeepFeatures(rows, features[1:]) if len(features) > 1 else None)
+    sequence, groups, embedding = (
+        Sequence(prompt, Sampling(), 0),
+        len(runner.cache.pages),
+        runner.decoder.embedding,
+    )
+    sequence.tokens += answer[:-1]
+    rows = len(sequence.tokens)
+    sequence.table, sequence.pages = 0, [list(range(-(-rows // PAGE_SIZE)))] * groups
+    chunks = [Chunk(sequence, 0, rows, False)]
+    fields = torch.from_numpy(batch.pack(chunks, rows, groups))
+    hidden = embedding[fields[TOKENS].to(embedding.device)].cpu()
+    for item in prompt.media:
+        assert runner.media
+        sequence.features[item.key] = finish(runner.media.encode([(item.data, item.plan)]))[0].cpu()
+    if placed := batch.take_features(chunks, [Run(0, rows, 0, 0)], runner.ops):
+        hidden[placed.rows.cpu()] = placed.features[0]
+    deep = (
+        DeepFeatures(placed.rows.cpu(), placed.features[1:]) if placed and len(placed.features) > 1 else None
+    )
+    return Passage(hidden, fields, deep)
 
 
 def run_passage(decoder: Decoder, passage: Passage, first_layer: int = 0) -> Tensor:
-    """Every row's state after the decoder's layers, which are the model's from `first_layer` on."""
+    """Every row's state after the decoder's blocks, which are the model's from `first_layer` on."""
     config, device, rows = decoder.config, decoder.ops.device, len(passage.hidden)
     pages = -(-rows // PAGE_SIZE)
-    index = torch.arange(rows, dtype=torch.int32, device=device)
-    step = Step(
-        positions=passage.positions.to(device),
-        slots=index,
-        lengths=index + 1,
-        cached=torch.zeros_like(index),
-        tables=torch.zeros_like(index),
-        page_table=index[None, :pages],
-        long_runs=(Run(first_row=0, rows=rows, cached=0, table=0),),
+    tables = torch.arange(pages, dtype=torch.int32, device=device).repeat(len(config.windows), 1, 1)
+    described = batch.Shape(rows, pages, long_runs=(Run(0, rows, 0, 0),)).batch(
+        passage.fields.to(device), tables
     )
     hidden = passage.hidden.to(device, copy=True)
-    # No later step reads the keys, so each layer may write over those of the one before.
-    cache = hidden.new_zeros((pages, 2, config.kv_heads, PAGE_SIZE, config.head_dim))
+    # No later step reads the keys, so each block may write over those of the one before.
+    specs = [block.mixer.cache for block in config.blocks]
+    caches = {spec: hidden.new_zeros((pages, *spec.page_shape)) for spec in set(specs)}
     deep = passage.deep
     if deep is not None:
         places, features = deep.rows.to(device), deep.features.to(device)
-        if 0 < first_layer <= len(features):  # the decoder adds them only between its own layers
+        if 0 < first_layer <= len(features):  # the decoder adds them only between its own blocks
             hidden.index_add_(0, places, features[first_layer - 1])
         deep = DeepFeatures(places, features[first_layer:])
-    return decoder.forward(hidden, step, [cache] * config.layers, deep)
+    return decoder.forward(hidden, described, [caches[spec] for spec in specs], deep)
 
 
 @contextmanager

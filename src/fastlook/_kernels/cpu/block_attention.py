@@ -1,6 +1,6 @@
 """Attention for many rows at once: prompts, and the patches of an image.
 
-Each lane holds one query, so the softmax needs no sums across lanes. Products work on words of 32 bits,
+Each lane holds one query, so the softmax needs no sums across lanes. Matmuls work on words of 32 bits,
 which are two bfloat16 numbers where the processor multiplies those, and one float elsewhere.
 """
 
@@ -36,6 +36,7 @@ class BlockAttention:
     heads: int
     kv_heads: int
     head_dim: int
+    scale: float
     causal: bool
     paired: bool
 
@@ -152,7 +153,7 @@ class _Block:
             self._store(totals, self._scores + key * self.queries)
         with code.when((last < KEY_BLOCK - 1) | (last + ((self.queries - 1) * rise + 1) > window)):
             self._mask(last, rise, window)
-        gain = LOG2_E * self._shape.head_dim**-0.5
+        gain = LOG2_E * self._shape.scale
         for start in code.range(0, self.queries, lanes):
             scores, before = self._scores + start, (self._top + start).load(lanes)
             best = code.variable(before)

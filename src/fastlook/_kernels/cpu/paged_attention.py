@@ -21,6 +21,7 @@ class PagedAttention:
     head_dim: int
     page_size: int
     window: int | None
+    scale: float
 
     @property
     def part_floats(self) -> int:
@@ -65,7 +66,7 @@ class PagedAttention:
         self, code: Code, queries: Pointer, keys: "_Keys", first: Value, end: Value, parts: Pointer
     ) -> None:
         lanes, group, count = code.lanes, self.heads // self.kv_heads, end - first
-        gain = LOG2_E * self.head_dim**-0.5
+        gain = LOG2_E * self.scale
         scaled = [[x * gain for x in self._vectors(code, queries + i * self.head_dim)] for i in range(group)]
         scores = [code.buffer("float", SPLIT + lanes) for _ in range(group)]
         for place, key in keys.walk(first, end, of_values=False):

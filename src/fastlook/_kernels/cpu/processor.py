@@ -8,7 +8,6 @@ from functools import cache
 import torch
 
 _FORKS = ("GOMP_parallel", "__kmpc_fork_call")  # how GNU's and LLVM's OpenMP start work on their threads
-_SOFT_PAUSE = 1
 
 
 class UnsupportedError(Exception):
@@ -48,16 +47,6 @@ def fork_address(name: str) -> int | None:
     """Kernels borrow PyTorch's threads: a second pool would fight with the first, which spins when idle."""
     function = getattr(_pytorch(), name, None)
     return function and ctypes.cast(function, ctypes.c_void_p).value
-
-
-def end_idle_threads() -> None:
-    """Ends the calling thread's OpenMP team, which starts again if it is needed.
-
-    GNU's OpenMP keeps a team for each thread that has used PyTorch. Once they outnumber the cores, every
-    team sleeps between kernels and must be woken for the next, which nearly halves the decoding rate.
-    """
-    if sys.platform == "linux" and (pause := getattr(_pytorch(), "omp_pause_resource_all", None)):
-        pause(_SOFT_PAUSE)
 
 
 @cache

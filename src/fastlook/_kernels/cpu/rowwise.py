@@ -23,6 +23,14 @@ def _normalize(code: Code, x: Pointer, gains: Pointer, out: Pointer, width: int,
         write(out + start, value, count)
 
 
+def activated(x: Value, activation: str) -> Value:
+    """silu, quick_gelu or gelu_tanh: each is x times a sigmoid."""
+    if activation == "gelu_tanh":
+        slope = 2 * math.sqrt(2 / math.pi)
+        return times_sigmoid(x, (x * x).fma(0.044715 * slope, slope) * x)
+    return times_sigmoid(x, x * 1.702 if activation == "quick_gelu" else x)
+
+
 @dataclass(frozen=True)
 class RmsNorm:
     kind: str
@@ -41,7 +49,7 @@ class Activate:
 
     kind: str
     width: int
-    activation: str  # silu, quick_gelu or gelu_tanh: each is x times a sigmoid
+    activation: str
     gated: bool = False
 
     def write(self, code: Code) -> None:
@@ -50,16 +58,10 @@ class Activate:
             for start, count in code.spans(self.width):
                 place = source + row * (self.width * (1 + self.gated)) + start
                 x = read(place, count, code.lanes)
-                value = times_sigmoid(x, self._argument(x))
+                value = activated(x, self.activation)
                 if self.gated:
                     value *= read(place + self.width, count, code.lanes)
                 write(out + row * self.width + start, value, count)
-
-    def _argument(self, x: Value) -> Value:
-        if self.activation == "gelu_tanh":
-            slope = 2 * math.sqrt(2 / math.pi)
-            return (x * x).fma(0.044715 * slope, slope) * x
-        return x * 1.702 if self.activation == "quick_gelu" else x
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class RotateAndCache:
     kv_heads: int
     head_dim: int
     page_size: int
+    pairs: int  # those that turn
     eps: float | None  # of the query and key norms, if there are any
 
     def write(self, code: Code) -> None:
@@ -85,7 +88,7 @@ class RotateAndCache:
                     x = first + head * width
                     if self.eps is not None:
                         _normalize(code, x, gains, x, width, self.eps)
-                    self._rotate(code, x, table + row * width)
+                    self._rotate(code, x, table + row * (2 * self.pairs))
             slot = slots[row].cast("sext", "i64")
             place = slot // self.page_size * (2 * kv_heads * self.page_size) + slot % self.page_size
             for head in code.range(0, 2 * kv_heads):
@@ -96,7 +99,7 @@ class RotateAndCache:
                 target.store(source.load(width))
 
     def _rotate(self, code: Code, x: Pointer, table: Pointer) -> None:
-        half, lanes = self.head_dim // 2, code.lanes
+        half, lanes = self.pairs, code.lanes
         for start, count in code.spans(half):
             cos, sin = evens_and_odds(read(table + start * 2, 2 * count, 2 * lanes))
             a, b = read(x + start, count, lanes), read(x + start + half, count, lanes)

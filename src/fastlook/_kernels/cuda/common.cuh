@@ -52,6 +52,13 @@ struct Eight {
 
 INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
 
+enum { SILU, GELU, GELU_TANH, QUICK_GELU };
+template <int KIND>
+INLINE float activated(float x) {
+  if (KIND == GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
+  return x * sigmoid(KIND == SILU ? x : KIND == QUICK_GELU ? 1.702f * x : x * (1.59576912f + 0.07135482f * x * x));
+}
+
 struct Sum {
   template <class T> INLINE T operator()(T a, T b) const { return a + b; }
 };

@@ -21,24 +21,28 @@ extern "C" __global__ void copy_words(Offset count, const int* from, int* out) {
   if (i < count) out[i] = from[i];
 }
 
+extern "C" __global__ void accept(Offset count, const int* sampled, const int* drafts, int* accepted) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  int kept = 0;
+  while (sampled[i + kept] == drafts[i + kept]) kept++;
+  accepted[i] = kept;
+}
+
 // Does not signal: attention reads lengths before its wait, so nothing may start until this has ended.
-extern "C" __global__ void rebase(Offset count, const int* assumptions, int width, const int* sampled, int* tokens, int* positions,
-                                  int axis_stride, int* slots, int* lengths, int* cached, const int* tables, const int* page_table, int table_stride) {
+extern "C" __global__ void rebase(Offset count, const int* moves, const int* accepted, int* fields, int field_stride,
+                                  const int* page_tables, int groups, int group_stride, int table_stride) {
+  enum { TOKENS, POSITIONS, LENGTHS = 4, CACHED, TABLES, SLOTS };  // as in types.py
   wait_for_earlier_kernels();
   const Offset i = (Offset)blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= count) return;
-  assumptions += i * width;
-  const int row = assumptions[0];
-  int kept = 0, lost = 0;
-  for (int at = 2; at < width && assumptions[at] >= 0; at++) {
-    if (!lost && sampled[assumptions[1] + kept] == assumptions[at]) kept++;
-    else lost++;
-  }
-  const int place = lengths[row] - 1 - lost;
-  slots[row] = page_table[(Offset)tables[row] * table_stride + place / PAGE_SIZE] * PAGE_SIZE + place % PAGE_SIZE;
-  lengths[row] = place + 1, cached[row] -= lost;
-  for (int axis = 0; axis < 3; axis++) positions[axis * axis_stride + row] -= lost;
-  if (tokens[row] < 0) tokens[row] -= kept;
+  auto field = [&](int which) -> int& { return fields[which * field_stride + moves[3 * i]]; };
+  const int kept = accepted[moves[3 * i + 1]];
+  if (field(TOKENS) < 0) field(TOKENS) -= kept;
+  for (int which = POSITIONS; which < TABLES; which++) field(which) -= moves[3 * i + 2] - kept;
+  const int place = field(LENGTHS) - 1;
+  const int* page = page_tables + (Offset)field(TABLES) * table_stride + place / PAGE_SIZE;
+  for (int group = 0; group < groups; group++) field(SLOTS + group) = page[(Offset)group * group_stride] * PAGE_SIZE + place % PAGE_SIZE;
   __threadfence();
 }
 
@@ -63,7 +67,7 @@ extern "C" __global__ void quick_gelu(Offset count, uint4* x) {
   if (i >= count) return;
   Eight values = Eight::of(x[i]);
 #pragma unroll
-  for (int j = 0; j < 8; j++) values.at[j] *= sigmoid(1.702f * values.at[j]);
+  for (int j = 0; j < 8; j++) values.at[j] = activated<QUICK_GELU>(values.at[j]);
   x[i] = values.packed();
 }
 

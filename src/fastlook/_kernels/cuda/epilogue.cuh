@@ -1,5 +1,5 @@
 // What happens to a product's result. Each epilogue combines a feature with one partner.
-// Needs N, BIAS, EPILOGUE, HEADS, KV_HEADS and HEAD_DIM.
+// Needs N, BIAS, EPILOGUE, ACTIVATION, HEADS, KV_HEADS and HEAD_DIM.
 #pragma once
 #include <weights.cuh>
 
@@ -33,7 +33,7 @@ struct Output {
     auto addend = [&](int i) { return (BIAS ? to_float(biases[i]) : -0.0f) + (EPILOGUE == ADD ? to_float(residuals[i]) : -0.0f); };
     const float a = sum.x * scale.x + addend(0), b = sum.y * scale.y + addend(1);
     if (EPILOGUE == GATE) {
-      ((Element*)out)[row * PARTNER + feature] = to_element(a * sigmoid(a) * b);
+      ((Element*)out)[row * PARTNER + feature] = to_element(activated<ACTIVATION>(a) * b);
     } else if (EPILOGUE == LOGITS) {
       float* to = (float*)out + (Offset)row * N + feature;
       to[0] = a;

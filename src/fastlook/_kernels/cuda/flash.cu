@@ -1,20 +1,21 @@
 // Attention of many rows on Hopper: causal over a sequence's pages (PAGED), or two-way within image tiles.
 //
 // A block serves one head, and walks the keys while the next tile of them loads.
-// Two blocks share a multiprocessor, so one's softmax runs under the other's products.
+// Two blocks of narrow heads share a multiprocessor, so one's softmax runs under the other's products.
 // Constants, beside those of flash_tiles.cuh: HEADS, PAGED, WINDOW (0 for none).
 #include <flash_tiles.cuh>
 
 // The queries are the last `rows` of `length` keys. Without PAGED, blockIdx.z picks `rows` rows of all three.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) flash(
+extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM <= 128 ? 2 : 1) flash(
     const Element* queries, const Element* keys, const Element* values, int stride, const int* pages,
     int rows, int length, float scale_log2, Element* out) {
   DYNAMIC_SHARED(memory);
   Shared& shared = Shared::within(memory);
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32, head = blockIdx.x;
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int head = blockIdx.x / PARTS, first_feature = blockIdx.x % PARTS * VALUE_DIM;
   const int first_query = (gridDim.y - 1 - blockIdx.y) * QUERIES;  // the longest blocks start first
   const int ahead = length - rows, first_row = PAGED ? 0 : blockIdx.z * rows;
-  const int first_key = WINDOW ? max(ahead + first_query + 1 - WINDOW, 0) / KEYS * KEYS : 0;
+  const int first_key = start_of_window(ahead + first_query, WINDOW);
   const int end_key = PAGED ? min(ahead + first_query + QUERIES, length) : length;
   signal_next_kernel();
   wait_for_earlier_kernels();
@@ -25,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) flash(
     const int first = key + 8 * warp;
     const Element* cached = keys + cache_offset(page, 0, head / (HEADS / KV_HEADS), first % PAGE_SIZE, KV_HEADS, HEAD_DIM);
     fetch(shared.keys[stage], PAGED ? cached : row_of(keys, first), PAGED ? HEAD_DIM : stride, length - first);
-    fetch(shared.values[stage], PAGED ? cached + TO_VALUES : row_of(values, first), PAGED ? HEAD_DIM : stride, length - first);
+    fetch(shared.values[stage], (PAGED ? cached + TO_VALUES : row_of(values, first)) + first_feature, PAGED ? HEAD_DIM : stride, length - first);
     commit_copies();
   };
 #pragma unroll
@@ -39,12 +40,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) flash(
   const int group_query = first_query + warp / 4 * 64, warp_query = first_query + warp * 16;
   Totals totals;
 #pragma unroll 1
-  for (int key = first_key, stage = 0; key < end_key; key += KEYS, stage ^= 1) {
+  for (int key = first_key, stage = 0; key < end_key; key += KEYS, stage ^= STAGES - 1) {
+    if (STAGES == 1 && key > first_key) __syncthreads(), fetch_keys(key, next_page, 0);
     await_copies<0>();
     publish_copies();
     __syncthreads();
-    if (key + KEYS < end_key) fetch_keys(key + KEYS, next_page, stage ^ 1);
-    next_page = page_at(key + 2 * KEYS);
+    if (STAGES == 2 && key + KEYS < end_key) fetch_keys(key + KEYS, next_page, stage ^ 1);
+    next_page = page_at(key + STAGES * KEYS);
     if (group_query >= rows || (PAGED && key >= ahead + group_query + 64)) continue;
 
     Scores scores = {};  // left unset, they would hold registers around the whole loop
@@ -58,9 +60,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) flash(
   for (int r = 0; r < 2; r++) {
     const int row = warp_query + lane / 4 + 8 * r;
     const float inverse = __fdividef(1, totals.row_weight(r));
-    unsigned* to = (unsigned*)(out + ((Offset)(first_row + row) * HEADS + head) * HEAD_DIM) + lane % 4;
+    unsigned* to = (unsigned*)(out + ((Offset)(first_row + row) * HEADS + head) * HEAD_DIM + first_feature) + lane % 4;
 #pragma unroll
-    for (int i = 0; i < HEAD_DIM / 8; i++)
+    for (int i = 0; i < VALUE_DIM / 8; i++)
       if (row < rows) to[4 * i] = make_pair(totals.sums[i][2 * r] * inverse, totals.sums[i][2 * r + 1] * inverse);
   }
 }

@@ -8,6 +8,7 @@
 #include <softmax_parts.cuh>
 
 constexpr int GROUP_HEADS = HEADS / KV_HEADS, PAIRS = HEAD_DIM / 2;
+static_assert(PARTS == 1);
 
 // One query's result over one split's keys.
 struct alignas(32) Partial {
@@ -24,7 +25,7 @@ struct Extent {
 #pragma unroll 1
     for (int row = threadIdx.x % 32; row < all_rows; row += 32) length = max(length, lengths[row]);
     length = across_lanes(length, Max());
-    first_key = WINDOW ? max(ahead + 1 - WINDOW, 0) / KEYS * KEYS : 0;
+    first_key = start_of_window(ahead, WINDOW);
   }
   INLINE int rows() const { return length - ahead; }
 };

@@ -1,15 +1,21 @@
 // The core of attention on Hopper: two warpgroups of 64 queries each walk tiles of 64 keys.
-// Constants: HEAD_DIM (a multiple of 8, up to 128), KV_HEADS.
+// Constants: HEAD_DIM (a multiple of 8 up to 128, or 256 or 512), KV_HEADS.
 #pragma once
 #include <common.cuh>
 #include <hopper.cuh>
 
-constexpr int THREADS = 256, QUERIES = 128, KEYS = 64, SLICES = ceil_div(HEAD_DIM, 16), PANELS = ceil_div(HEAD_DIM, 64);
+constexpr int THREADS = 256, QUERIES = 128, KEYS = 64, SLICES = ceil_div(HEAD_DIM, 16);
 constexpr int TO_VALUES = KV_HEADS * PAGE_SIZE * HEAD_DIM;
-typedef uint4 Tile[PANELS][64][8];  // 64 rows, in panels of 64 features
+// Registers hold the sums of 256 features. A wider head takes several blocks, with no room for a second stage.
+constexpr int VALUE_DIM = HEAD_DIM < 256 ? HEAD_DIM : 256, VALUE_SLICES = ceil_div(VALUE_DIM, 16), PARTS = HEAD_DIM / VALUE_DIM;
+constexpr int STAGES = PARTS == 1 ? 2 : 1;
+typedef uint4 Panel[64][8];  // 64 rows of 64 features
+typedef Panel Tile[ceil_div(HEAD_DIM, 64)];
+typedef Panel ValueTile[ceil_div(VALUE_DIM, 64)];
 
 struct Shared {
-  Tile queries[2], keys[2], values[2];
+  Tile queries[2], keys[STAGES];
+  ValueTile values[STAGES];
   INLINE static Shared& within(unsigned char* memory) { return *(Shared*)(memory + (-shared_address(memory) & 1023)); }
 };
 static_assert(sizeof(Shared) + 1024 == SHARED_BYTES, "flash.py must mirror Shared");
@@ -18,8 +24,8 @@ INLINE unsigned offset_in_tile(int row, int feature) { return (feature / 64 * 64
 
 // Each warp copies 8 rows, of which `valid` are real. The others become zeros.
 // `locate(row, feature, is_real)` must give an address that exists, even for what is not real.
-template <class Locate>
-INLINE void fetch_rows(Tile& to, int valid, Locate locate) {
+template <int PANELS, class Locate>
+INLINE void fetch_rows(Panel (&to)[PANELS], int valid, Locate locate) {
   const int first_row = threadIdx.x / 32 * 8, piece = threadIdx.x % 8;
 #pragma unroll
   for (int i = 0; i < 2 * PANELS; i++) {
@@ -30,9 +36,13 @@ INLINE void fetch_rows(Tile& to, int valid, Locate locate) {
 }
 
 // The same for evenly spaced rows, of which `from` is the first.
-INLINE void fetch(Tile& to, const Element* from, int stride, int valid) {
+template <int PANELS>
+INLINE void fetch(Panel (&to)[PANELS], const Element* from, int stride, int valid) {
   fetch_rows(to, valid, [&](int row, int feature, bool is_real) { return from + (is_real || stride == HEAD_DIM ? row * stride + feature : 0); });
 }
+
+// The first key that a query needs, at the start of its page: earlier pages may have been freed.
+INLINE int start_of_window(int query, int window) { return window ? max(query + 1 - window, 0) / PAGE_SIZE * PAGE_SIZE : 0; }
 
 // A lane holds two rows, lane / 4 and 8 further, and in each 8 columns the two from 2 * (lane % 4).
 typedef float Scores[KEYS / 8][4];
@@ -61,9 +71,9 @@ INLINE void mask(Scores& scores, int window, Seen seen) {
 
 // A running softmax.
 struct Totals {
-  float sums[2 * SLICES][4] = {}, top[2] = {LOWEST, LOWEST}, weight[2] = {0, 0};
+  float sums[2 * VALUE_SLICES][4] = {}, top[2] = {LOWEST, LOWEST}, weight[2] = {0, 0};
 
-  INLINE void add(Scores& scores, float scale_log2, const Tile& values) {
+  INLINE void add(Scores& scores, float scale_log2, const ValueTile& values) {
 #pragma unroll
     for (int r = 0; r < 2; r++) {
       float largest = LOWEST;
@@ -77,7 +87,7 @@ struct Totals {
         weight[r] += score = fast_exp2(score * scale_log2 - new_top);
       }
 #pragma unroll
-      for (int i = 0; i < 4 * SLICES; i++) sums[i / 2][2 * r + i % 2] *= fade;
+      for (int i = 0; i < 4 * VALUE_SLICES; i++) sums[i / 2][2 * r + i % 2] *= fade;
     }
     uint4 weights[KEYS / 16];
 #pragma unroll
@@ -92,7 +102,7 @@ struct Totals {
 #pragma unroll
     for (int i = 0; i < KEYS / 16; i++) {
 #pragma unroll
-      for (int panel = 0; panel < SLICES / 4; panel++)
+      for (int panel = 0; panel < VALUE_SLICES / 4; panel++)
         product_from_registers<64>(sums + 8 * panel, weights[i], value_tile + offset_in_tile(16 * i, 64 * panel));
       if constexpr (SLICES % 4) product_from_registers<16>(sums + 2 * SLICES - 2, weights[i], value_tile + offset_in_tile(16 * i, 16 * SLICES - 16));
     }

@@ -12,7 +12,7 @@ INLINE unsigned long long describe(unsigned start) {
 // Lets the tensor cores see what this thread has copied, once a barrier has followed.
 INLINE void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Products run in the background between these two. Both pin the sums, so that no other use moves inside.
+// Matmuls run in the background between these two. Both pin the sums, so that no other use moves inside.
 template <int BLOCKS, int COUNT>
 INLINE void pin(float (&sums)[BLOCKS][COUNT]) {
 #pragma unroll

@@ -8,9 +8,9 @@
 // STAGED, whether x is copied to shared memory; NORM (needs STAGED); INTEGER, which product.
 #include <ring.cuh>
 #if INTEGER
-#include <integer_product.cuh>
+#include <integer_matmul.cuh>
 #else
-#include <float_product.cuh>
+#include <float_matmul.cuh>
 #endif
 
 struct Shared {

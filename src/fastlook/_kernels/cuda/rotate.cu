@@ -1,9 +1,14 @@
 // Rotary positions in place, with the per-head norm before them and the KV write after.
 // A row holds HEADS query heads, then KV_HEADS keys and KV_HEADS values; KV_HEADS is 0 for a vision tower.
-// Constants: HEADS, KV_HEADS, HEAD_DIM, QK_NORM, WARP_HEADS.
+// Constants: HEADS, KV_HEADS, HEAD_DIM, PAIRS (those that turn), QK_NORM, WARP_HEADS.
 #include <common.cuh>
 
-constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64);
+constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64), TURNED_WORDS = PAIRS / 2;
+
+// A lane holds two words at a time: partners where they turn, and any two of the rest.
+INLINE bool turns_at(int w) { return PAIRS == HALF || w < TURNED_WORDS; }
+INLINE int first_word(int w) { return turns_at(w) ? w : TURNED_WORDS + w; }
+INLINE int second_word(int w) { return (turns_at(w) ? TURNED_WORDS : HALF / 2) + w; }
 
 extern "C" __global__ void __launch_bounds__(512) rotate(
     Element* x, Offset row_stride, const float4* table, const unsigned* q_norm,
@@ -19,11 +24,11 @@ extern "C" __global__ void __launch_bounds__(512) rotate(
 #pragma unroll
   for (int i = 0; i < LANE_WORDS; i++)
     if (const int w = 32 * i + lane; w < HALF / 2) {
-      turns[i] = table[(Offset)row * (HALF / 2) + w];
+      turns[i] = turns_at(w) ? table[(Offset)row * TURNED_WORDS + w] : float4{1, 0, 1, 0};
 #pragma unroll
       for (int h = 0; h < WARP_HEADS; h++)
         if (first_head + h < HEADS + 2 * KV_HEADS)
-          loaded[h][i][0] = words_of(first_head + h)[w], loaded[h][i][1] = words_of(first_head + h)[HALF / 2 + w];
+          loaded[h][i][0] = words_of(first_head + h)[first_word(w)], loaded[h][i][1] = words_of(first_head + h)[second_word(w)];
     }
 
 #pragma unroll
@@ -44,14 +49,14 @@ extern "C" __global__ void __launch_bounds__(512) rotate(
       if (head < HEADS + KV_HEADS) {
         Eight v = Eight::of({first, second, 0, 0});
         const unsigned* norm = head < HEADS ? q_norm : k_norm;
-        if (QK_NORM) v = v.normalized(factor, {norm[w], norm[HALF / 2 + w], 0, 0});
+        if (QK_NORM) v = v.normalized(factor, {norm[first_word(w)], norm[second_word(w)], 0, 0});
         const float4 t = turns[i];  // cos and sin of two pairs
-        words_of(head)[w] = first = make_pair(v.at[0] * t.x - v.at[2] * t.y, v.at[1] * t.z - v.at[3] * t.w);
-        words_of(head)[HALF / 2 + w] = second = make_pair(v.at[2] * t.x + v.at[0] * t.y, v.at[3] * t.z + v.at[1] * t.w);
+        words_of(head)[first_word(w)] = first = make_pair(v.at[0] * t.x - v.at[2] * t.y, v.at[1] * t.z - v.at[3] * t.w);
+        words_of(head)[second_word(w)] = second = make_pair(v.at[2] * t.x + v.at[0] * t.y, v.at[3] * t.z + v.at[1] * t.w);
       }
       if (head >= HEADS) {
         unsigned* to = (unsigned*)(cache + cache_offset(slot / PAGE_SIZE, 0, head - HEADS, slot % PAGE_SIZE, KV_HEADS, HEAD_DIM));
-        to[w] = first, to[HALF / 2 + w] = second;
+        to[first_word(w)] = first, to[second_word(w)] = second;
       }
     }
   }

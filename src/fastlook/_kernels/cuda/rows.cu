@@ -1,5 +1,5 @@
 // What comes before a large product, one block to a row: a norm or a gate, and conversion to fp8.
-// Constants: WIDTH (of the result), THREADS, SOURCE, TO_FP8.
+// Constants: WIDTH (of the result), THREADS, SOURCE, ACTIVATION, TO_FP8.
 #include <common.cuh>
 
 enum { AS_IS, NORMALIZED, GATED, STANDARDIZED };
@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rows(
     for_each([&](int i, int) {
       Eight gate = Eight::of(loaded[i]), up = Eight::of(factors[i]);
 #pragma unroll
-      for (int j = 0; j < 8; j++) up.at[j] *= gate.at[j] * sigmoid(gate.at[j]);
+      for (int j = 0; j < 8; j++) up.at[j] *= activated<ACTIVATION>(gate.at[j]);
       loaded[i] = up.packed();
     });
   if (SOURCE == NORMALIZED) {

@@ -30,7 +30,7 @@ struct Slab {
 };
 constexpr int SLAB_BYTES = GROUP ? sizeof(Slab) : 1024;
 
-// What `decode` adds to an integer code. Products take it out again together with the zero point.
+// What `decode` adds to an integer code. Matmuls take it out again together with the zero point.
 constexpr float CODE_OFFSET = !BF16 ? 1024 : FORMAT == INT4 ? 128 : -128;
 constexpr unsigned ONES = BF16 ? 0x3f803f80 : 0x3c003c00;
 

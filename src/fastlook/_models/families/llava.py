@@ -1,14 +1,16 @@
 """LLaVA-1.5: one tile through CLIP or SigLIP and a two-layer projector. Its successors build on this."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
 from fastlook._media.picture import ImagePlan
-from fastlook._models.family import Family, ImageEncoder, Vision
+from fastlook._models.family import Encoder, Family, Sliced, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import Projector, load_linear, read_activation
 from fastlook._models.vision.pixels import (
@@ -46,6 +48,7 @@ class LlavaVision(Vision):
         clip = kind == "clip_vision_model"
         self.image_token_id = config.image_token_id
         self.tower = read_tile_tower(config.vision_config, clip, config.vision_feature_layer)
+        self.graph_tiles = self.tower.graph_tiles
         siglips = saved.get("image_processor_type", "" if clip else "Siglip").startswith("Siglip")
         self.pixels = read_pixel_settings(saved, SIGLIP_STATISTICS if siglips else CLIP_STATISTICS)
         self.hidden_size: int = config.text_config.hidden_size
@@ -74,12 +77,12 @@ class LlavaVision(Vision):
         resized = ops.resize(middle, side * width // short, side * height // short, self.pixels.filter)
         return centre_of(resized, tile, tile)[None]
 
-    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
-        encode = self.load_tile_encoder(weights, ops)
-        return lambda pixels, plan: encode(self.tiles(ops, pixels, plan))[None]
+    def load_arrangement(self, weights: Weights, ops: Ops) -> Callable[[Tensor, Any], Tensor]:
+        """From the features of an image's tiles, and its plan, to the rows that the decoder reads."""
+        return lambda features, plan: features
 
-    def load_tile_encoder(self, weights: Weights, ops: Ops) -> Callable[[Tensor], Tensor]:
-        """A function from tiles to their features, [tiles * tile_tokens, hidden]."""
+    def load(self, weights: Weights, ops: Ops) -> Encoder:
+        arrange = self.load_arrangement(weights, ops)
         scope = weights.find(*_TOWER_PREFIXES, holding="embeddings.patch_embedding.weight")
         tower = TileTower(self.tower, self.pixels, scope, ops)
         scope = weights.find(
@@ -96,7 +99,12 @@ class LlavaVision(Vision):
         def project(states: Tensor) -> Tensor:
             return projector(states[:, -self.tile_tokens :].flatten(0, 1))
 
-        return lambda tiles: tower(tiles, project)
+        def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
+            tiles = [self.tiles(ops, ops.place_pixels(pixels), plan) for pixels, plan in images]
+            features = yield from tower(tiles, project)
+            return [arrange(each, plan)[None] for each, (_, plan) in zip(features, images, strict=True)]
+
+        return encode
 
     def weight_bytes(self, itemsize: int) -> int:
         projector = self.hidden_size * (self.tower.feature_width + self.hidden_size + 2 * self._biased)

@@ -1,6 +1,7 @@
 """LLaVA-NeXT: an overview tile, then a grid of tiles read row by row with the padding left out."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,7 +15,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
 from fastlook._media.picture import ImagePlan
 from fastlook._models.families import llava
-from fastlook._models.family import Family, ImageEncoder
+from fastlook._models.family import Family
 from fastlook._models.vision.pixels import centre_on, cut_tiles
 from fastlook._ops.reference import Ops
 
@@ -89,15 +90,9 @@ class LlavaNextVision(llava.LlavaVision):
         order = ops.upload(reading_order(self.tower.across, plan.grid, plan.kept))
         return ops.run(_unpad, features, newline[None], order)
 
-    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
-        encode_tiles = self.load_tile_encoder(weights, ops)
+    def load_arrangement(self, weights: Weights, ops: Ops) -> Callable[[Tensor, GridPlan], Tensor]:
         newline = weights.find("", "model", holding="image_newline").tensor("image_newline", self.hidden_size)
-
-        def encode(pixels: Tensor, plan: ImagePlan) -> Tensor:
-            assert isinstance(plan, GridPlan)
-            return self.arrange(ops, encode_tiles(self.tiles(ops, pixels, plan)), newline, plan)[None]
-
-        return encode
+        return lambda features, plan: self.arrange(ops, features, newline, plan)
 
     def weight_bytes(self, itemsize: int) -> int:
         return super().weight_bytes(itemsize) + self.hidden_size * itemsize

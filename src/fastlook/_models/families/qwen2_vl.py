@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,10 +11,8 @@ from torch import Tensor
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
-from fastlook._errors import LoadError
 from fastlook._media.picture import ImagePlan
-from fastlook._models.decoder_config import DecoderConfig
-from fastlook._models.family import Family, ImageEncoder, Vision
+from fastlook._models.family import Encoder, Family, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import read_activation
 from fastlook._models.vision.native_tower import NativeTower, NativeTowerConfig
@@ -40,7 +38,7 @@ class QwenVision(Vision):
         saved = checkpoint.image_config
         self.image_token_id = checkpoint.config.image_token_id
         self.depth = 1 + len(tower.taps)
-        self.tower = tower
+        self.tower, self.token_patches = tower, tower.merge**2
         self.pixels = read_pixel_settings(saved, CLIP_STATISTICS)
         self._prefixes = prefixes
         size = saved.get("size") or {}
@@ -90,10 +88,12 @@ class QwenVision(Vision):
         resized, cell = ops.resize(pixels, *plan.content, self.pixels.filter), self.tower.cell
         return centre_on(resized, plan.columns * cell, plan.rows * cell, self.pixels.background)
 
-    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
+    def load(self, weights: Weights, ops: Ops) -> Encoder:
         scope = weights.find(*self._prefixes, holding="patch_embed.proj.weight")
         tower = NativeTower(self.tower, self.pixels, scope, ops)
-        return lambda pixels, plan: tower(self.canvas(ops, pixels, plan))
+        return lambda images: tower(
+            [self.canvas(ops, ops.place_pixels(pixels), plan) for pixels, plan in images]
+        )
 
     def weight_bytes(self, itemsize: int) -> int:
         return self.tower.parameters * itemsize
@@ -120,20 +120,12 @@ def read_tower(vision: Any, names: BlockNames, width: int, inner: int, out_width
     )
 
 
-def with_axes(decoder: DecoderConfig, axes: Sequence[int]) -> DecoderConfig:
-    if len(axes) != decoder.head_dim // 2:
-        raise LoadError(
-            f"This model's mrope_section must add up to {decoder.head_dim // 2}, not {len(axes)}."
-        )
-    return replace(decoder, rotary=replace(decoder.rotary, axes=tuple(axes)))
-
-
 def family_around(checkpoint: Checkpoint, tower: NativeTowerConfig) -> Family:
     """Qwen2's decoder, with its rotary pairs in three sections: time, height and width."""
     sections = checkpoint.config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
     axes = [index % 3 for index, pairs in enumerate(sections) for _ in range(pairs)]
     return Family(
-        with_axes(read_decoder(checkpoint, "qwen2"), axes),
+        read_decoder(checkpoint, "qwen2", lambda _: axes),
         QwenVision(checkpoint, tower, prefixes=("visual", "model.visual")),
         body_prefixes=("model", "model.language_model"),
     )

@@ -21,12 +21,10 @@ def family(checkpoint: Checkpoint) -> Family:
         table_side=math.isqrt(vision.num_position_embeddings),
         taps=tuple(block for block in vision.deepstack_visual_indexes if block < vision.depth),
     )
-    decoder = read_decoder(checkpoint, "qwen3")
     # Pairs take time, height and width in turn. Once an axis has had its share, time takes its turns.
     shares = checkpoint.config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
-    axes = [pair % 3 if pair // 3 < shares[pair % 3] else 0 for pair in range(decoder.head_dim // 2)]
     return Family(
-        qwen2_vl.with_axes(decoder, axes),
+        read_decoder(checkpoint, "qwen3", lambda n: [i % 3 * (i // 3 < shares[i % 3]) for i in range(n)]),
         qwen2_vl.QwenVision(checkpoint, tower, prefixes=("model.visual", "visual")),
         body_prefixes=("model.language_model", "model"),
     )

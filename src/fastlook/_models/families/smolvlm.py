@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
-from fastlook._models.family import Family, ImageEncoder, Vision
+from fastlook._models.family import Encoder, Family, Sliced, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import load_linear, load_norm
 from fastlook._models.vision.pixels import CANVAS_BYTES, SIGLIP_STATISTICS, cut_tiles, read_pixel_settings
@@ -38,6 +39,7 @@ class SmolVision(Vision):
         self.tower = read_tile_tower(config.vision_config, clip=False)
         self.pixels = read_pixel_settings(saved, SIGLIP_STATISTICS, "lanczos")
         self._fold: int = config.scale_factor
+        self.token_patches, self.graph_tiles = self._fold**2, self.tower.graph_tiles
         self._tile_tokens = (self.tower.across // self._fold) ** 2
         self._hidden_size: int = config.text_config.hidden_size
         self._longest: int = min(
@@ -87,7 +89,7 @@ class SmolVision(Vision):
             resized = ops.resize(resized, *filled, kind)
         return torch.cat((cut_tiles(resized, tile), ops.resize(resized, tile, tile, kind)[None]))
 
-    def load(self, weights: Weights, ops: Ops) -> ImageEncoder:
+    def load(self, weights: Weights, ops: Ops) -> Encoder:
         scope, transformer, fold = weights.under("model.vision_model"), self.tower.transformer, self._fold
         tower = TileTower(self.tower, self.pixels, scope, ops)
         norm = load_norm(scope, ops, "post_layernorm", transformer.width, transformer.eps)
@@ -97,9 +99,13 @@ class SmolVision(Vision):
 
         def project(states: Tensor) -> Tensor:
             squares = norm(states.flatten(0, 1)).view(-1, fold, across, fold * transformer.width)
-            return ops.project(squares.transpose(1, 2).reshape(-1, folded), linear)
+            return ops.matmul(squares.transpose(1, 2).reshape(-1, folded), linear)
 
-        return lambda pixels, plan: tower(self.tiles(ops, pixels, plan), project)[None]
+        def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
+            tiles = [self.tiles(ops, ops.place_pixels(pixels), plan) for pixels, plan in images]
+            return [features[None] for features in (yield from tower(tiles, project))]
+
+        return encode
 
     def weight_bytes(self, itemsize: int) -> int:
         connector = self.tower.transformer.width * (2 + self._fold**2 * self._hidden_size)

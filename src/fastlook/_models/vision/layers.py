@@ -104,4 +104,4 @@ class Projector:
 
     def __call__(self, x: Tensor) -> Tensor:
         ops = self.ops
-        return ops.project(ops.activate(ops.project(x, self.first), self.activation), self.second)
+        return ops.matmul(ops.activate(ops.matmul(x, self.first), self.activation), self.second)

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastlook._checkpoint.weights import Weights
-from fastlook._models.rotary import plain_frequencies
+from fastlook._models.family import Sliced
+from fastlook._models.layers.rotary import plain_frequencies
 from fastlook._models.vision.layers import Projector, aligned, load_linear, load_norm
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings, cut_tiles
 from fastlook._models.vision.transformer import (
@@ -23,6 +24,7 @@ from fastlook._models.vision.transformer import (
     load_blocks,
 )
 from fastlook._ops.reference import Ops
+from fastlook._ops.types import LinearSpec
 
 # These towers' residual streams can pass float16's 65,504. Only norms read them, so they are kept scaled.
 FLOAT16_GAIN = 1 / 16
@@ -87,6 +89,10 @@ def layout_of(columns: int, rows: int, merge: int, window: int) -> Layout:
     )
 
 
+def _joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+
 class Merger:
     """Turns each cell into a token. Its norm spans a patch, or a whole cell."""
 
@@ -131,28 +137,32 @@ class NativeTower:
             for index, block in enumerate(config.taps)
         }
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """uint8 [height, width, 3], in whole cells, to [1 + taps, cells, out_width] in reading order."""
-        config, ops = self._config, self._ops
-        rows, columns = (length // config.cell for length in pixels.shape[:2])
-        layout = layout_of(columns, rows, config.merge, config.window)
-        table = ops.rotary_table(ops.upload(layout.positions), self._frequencies, self._axes, 1.0)
-        order = ops.upload(layout.cells) if config.window else None
-        hidden = self._embed(pixels, None if order is None else order[0])
-        windows = (
-            ops.place_windows(layout.windows, (config.window * config.merge) ** 2) if config.window else None
-        )
-        tapped = []
+    def __call__(self, images: list[Tensor]) -> Sliced[list[Tensor]]:
+        """Each uint8 [height, width, 3], in whole cells, to [1 + taps, cells, out_width] in reading order."""
+        config, ops, cell = self._config, self._ops, self._config.cell
+        layouts = [layout_of(x.shape[1] // cell, len(x) // cell, config.merge, config.window) for x in images]
+        positions = ops.upload(np.concatenate([layout.positions for layout in layouts], axis=1))
+        table = ops.rotary_table(positions, self._frequencies, self._axes, 1.0)
+        orders = [ops.upload(layout.cells) if config.window else (None, None) for layout in layouts]
+        hidden = _joined([self._embed(image, order[0]) for image, order in zip(images, orders, strict=True)])
+        sizes, windows, tapped = [layout.positions.shape[1] for layout in layouts], None, []
+        if config.window:
+            in_windows = [rows for layout in layouts for rows in layout.windows]
+            windows = ops.place_windows(in_windows, (config.window * config.merge) ** 2)
         for index, block in enumerate(self._blocks):
             within = windows if index in config.windowed_blocks else None
-            hidden = ops.run(self._run_block, hidden, table, within, block)
+            hidden = ops.run(self._run_block, hidden, table, within, sizes if len(sizes) > 1 else None, block)
             if index in self._tap_mergers:
                 tapped.append(ops.run(self._tap_mergers[index], hidden))
+            yield len(hidden) / len(self._blocks)
         merged = ops.run(self._merger, hidden)
         features = torch.stack([merged, *tapped]) if tapped else merged[None]
-        return features if order is None else features.index_select(1, order[1])
+        parts = zip(features.split([size // config.merge**2 for size in sizes], dim=1), orders, strict=True)
+        return [part if order[1] is None else part.index_select(1, order[1]) for part, order in parts]
 
-    def _run_block(self, hidden: Tensor, table: Tensor, windows: Any, block: Block) -> Tensor:
+    def _run_block(
+        self, hidden: Tensor, table: Tensor, windows: Any, sizes: list[int] | None, block: Block
+    ) -> Tensor:
         ops, turned = self._ops, 2 * self._config.transformer.heads
 
         def attend(qkv: Tensor) -> Tensor:
@@ -163,7 +173,9 @@ class NativeTower:
                     group = slice(start, start + GROUP_ROWS)
                     ops.rotate(qkv[group, :turned], table[group])
             if windows is None:
-                return attend_tiles(ops, 1, qkv)
+                return _joined(
+                    [attend_tiles(ops, 1, part) for part in (qkv.split(sizes) if sizes else [qkv])]
+                )
             queries, keys, values = qkv.chunk(3, dim=1)
             return ops.attend_windows(queries, keys, values, windows).flatten(1)
 
@@ -177,8 +189,10 @@ class NativeTower:
 
         patches = self._patches.rows(in_order(cut_tiles(pixels, config.cell)))
         if self._table is None:
-            return ops.project(patches, self._patches.linear)
+            return ops.matmul(patches, self._patches.linear)
         size = [length // config.patch for length in pixels.shape[:2]]
         stretched = F.interpolate(self._table.float(), size, mode="bilinear", align_corners=True)
         table = in_order(cut_tiles(stretched[0].permute(1, 2, 0).to(ops.dtype), config.merge))
-        return ops.project_add(patches, self._patches.linear, table.flatten(0, 2).contiguous())
+        return ops.linear(
+            patches, self._patches.linear, LinearSpec(residual=table.flatten(0, 2).contiguous())
+        )

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastlook._checkpoint.weights import Weights
 from fastlook._errors import LoadError
+from fastlook._models.family import Sliced, finish
 from fastlook._models.vision.layers import aligned, load_norm, read_activation
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings
 from fastlook._models.vision.transformer import (
@@ -21,8 +22,12 @@ from fastlook._models.vision.transformer import (
     load_blocks,
 )
 from fastlook._ops.reference import Ops
+from fastlook._ops.types import LinearSpec
 
-_MOST_REPLAYED_ROWS = 4096  # each number of tiles has a graph, so this bounds their memory
+_MOST_REPLAYED_ROWS, _MOST_REPLAYED_TILES = (
+    4096,
+    8,
+)  # each number of tiles has a graph, so this bounds their memory
 _NAMES = BlockNames(
     blocks="encoder.layers",
     norms=("layer_norm1", "layer_norm2"),
@@ -56,6 +61,10 @@ class TileTowerConfig:
     @property
     def group_tiles(self) -> int:
         return max(GROUP_ROWS // self.tile_rows, 1)
+
+    @property
+    def graph_tiles(self) -> int:
+        return min(max(_MOST_REPLAYED_ROWS // self.tile_rows, 1), _MOST_REPLAYED_TILES)
 
     @property
     def parameters(self) -> int:
@@ -103,16 +112,24 @@ class TileTower:
             self._table += embeddings.tensor("patch_embedding.bias", width)
         self._blocks = load_blocks(config.transformer, tower, ops)
 
-    def __call__(self, tiles: Tensor, project: Callable[[Tensor], Tensor]) -> Tensor:
-        """uint8 [tiles, side, side, 3] to the rows that `project` makes of [tiles, tile_rows, features]."""
-        ops, most = self._ops, self._config.group_tiles
-        if ops.graphs is not None:  # a small tower runs faster than it can be launched
-            most = max(_MOST_REPLAYED_ROWS // self._config.tile_rows, 1)
-        groups = tiles.tensor_split(-(-len(tiles) // most))
-        parts = [ops.run(project, ops.replay(id(self), self._encode, group)) for group in groups]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def __call__(self, images: list[Tensor], project: Callable[[Tensor], Tensor]) -> Sliced[list[Tensor]]:
+        """Each image's uint8 [tiles, side, side, 3] to the rows that `project` makes of their states."""
+        config, ops, parts = self._config, self._ops, []
+        tiles = images[0] if len(images) == 1 else torch.cat(images)
+        replays = ops.graphs is not None  # a small tower runs faster than it can be launched
+        for group in tiles.tensor_split(
+            -(-len(tiles) // (config.graph_tiles if replays else config.group_tiles))
+        ):
+            if replays:
+                parts.append(ops.run(project, ops.replay(id(self), lambda x: finish(self._encode(x)), group)))
+                yield len(group) * config.tile_rows
+            else:
+                parts.append(ops.run(project, (yield from self._encode(group))))
+        rows = parts[0] if len(parts) == 1 else torch.cat(parts)
+        return list(rows.split([len(rows) // len(tiles) * len(image) for image in images]))
 
-    def _encode(self, tiles: Tensor) -> Tensor:
+    def _encode(self, tiles: Tensor) -> Sliced[Tensor]:
+        """[tiles, tile_rows, features]"""
         config, ops = self._config, self._ops
         hidden = ops.run(self._embed, self._patches.rows(tiles, blank=int(config.clip)))
         states = {}
@@ -120,13 +137,14 @@ class TileTower:
             if depth in config.taps:
                 states[depth] = hidden.clone()
             hidden = ops.run(self._run_block, hidden, block)
+            yield len(hidden) / len(self._blocks)
         if states:
             hidden = torch.cat([states.get(tap, hidden) for tap in config.taps], dim=1)
         return hidden.unflatten(0, (len(tiles), -1))
 
     def _embed(self, patches: Tensor) -> Tensor:
         table = self._table.repeat(patches.shape[0] // self._config.tile_rows, 1)
-        hidden = self._ops.project_add(patches, self._patches.linear, table)
+        hidden = self._ops.linear(patches, self._patches.linear, LinearSpec(residual=table))
         return self._first_norm(hidden) if self._first_norm else hidden
 
     def _run_block(self, hidden: Tensor, block: Block) -> Tensor:

@@ -9,7 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from fastlook._checkpoint.weights import Weights
 from fastlook._models.vision.layers import Normalization, aligned, load_linear, load_norm
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Activation, Linear
+from fastlook._ops.types import Activation, Linear, LinearSpec
 
 GROUP_ROWS = 8192  # enough to fill a GPU; work on more rows is done in turns, to bound its memory
 
@@ -76,8 +76,8 @@ class Block:
     def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
         """May overwrite `hidden`, [rows, width]."""
         ops, config = self.ops, self.config
-        qkv = ops.project(self.attention_norm(hidden), self.qkv).view(len(hidden), -1, config.head_dim)
-        hidden = ops.project_add(attend(qkv), self.output, hidden)
+        qkv = ops.matmul(self.attention_norm(hidden), self.qkv).view(len(hidden), -1, config.head_dim)
+        hidden = ops.linear(attend(qkv), self.output, LinearSpec(residual=hidden))
         del qkv
         if is_dynamo_compiling() or len(hidden) <= GROUP_ROWS:  # one graph must serve every length
             return self._mlp(hidden)
@@ -87,9 +87,9 @@ class Block:
 
     def _mlp(self, hidden: Tensor) -> Tensor:
         ops, config = self.ops, self.config
-        inner = ops.project(self.mlp_norm(hidden), self.up)
-        inner = ops.gate(inner) if config.gated else ops.activate(inner, config.activation)
-        return ops.project_add(inner, self.down, hidden)
+        inner = ops.matmul(self.mlp_norm(hidden), self.up)
+        inner = (ops.gate if config.gated else ops.activate)(inner, config.activation)
+        return ops.linear(inner, self.down, LinearSpec(residual=hidden))
 
 
 def load_blocks(config: TransformerConfig, tower: Weights, ops: Ops, gain: float = 1.0) -> list[Block]:

@@ -1,0 +1,85 @@
+"""Everything that decides how an engine is built."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from os import PathLike
+from typing import Any
+
+import torch
+
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._engine.drafters import Drafter
+from fastlook._engine.settings import whole_number
+from fastlook._errors import InputError
+from fastlook._models.family import Family
+from fastlook._models.registry import family_of
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Linear
+from fastlook._parallel.group import Group
+from fastlook._quant.scheme import Scheme
+from fastlook._runtime.sampler import Sampler
+
+_MOST_DRAFT_TOKENS = 15
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """The checkpoint's `weights` may be files, a model in memory or random. `load`'s options come first."""
+
+    checkpoint: Checkpoint
+    device: str | torch.device | None = None
+    dtype: str | torch.dtype | None = None
+    context: int | None = None
+    quantize: str | None = None
+    group_size: int | None = None
+    max_memory: int | str | None = None
+    draft: str | PathLike[str] | Drafter | None = None
+    speculate: int | None = None
+    tensor_parallel: int = 1
+    compile: bool = False
+
+    group: Group | None = None  # this rank's connection to the others
+    describe: Callable[[Checkpoint], Family] = family_of
+    ops: Callable[[torch.device, torch.dtype], Ops] | None = None  # in place of the fastest
+    sampler: Callable[[Ops, Any, Any], Sampler] | None = None  # given the decoder and the encoder too
+    in_place: bool = False  # the weights are on the device already, and must be used where they lie
+    prepared: Mapping[str, Linear] = field(default_factory=dict)  # see `Loader`
+    reserved: int = 0  # bytes to leave for something else
+    graphs_tower: bool = True
+    chunk_rows: int | None = None
+    max_running: int | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.compile, bool):
+            raise InputError(f"compile must be True or False, not {self.compile!r}.", "compile")
+        if whole_number("tensor_parallel", self.tensor_parallel, 1) > 1 and self.compile:
+            raise InputError("tensor_parallel and compile do not work together. Keep one of them.", "compile")
+        if not isinstance(self.draft, str | PathLike | Drafter | None):
+            raise InputError(
+                f'draft must be "ngram", "int4", a hub name or a folder, not {self.draft!r}.', "draft"
+            )
+        if self.speculate is not None:
+            if self.draft is None:
+                raise InputError('speculate needs a draft=, such as "ngram".', "speculate")
+            whole_number("speculate", self.speculate, 1, _MOST_DRAFT_TOKENS)
+
+    @cached_property
+    def family(self) -> Family:
+        """With one rank's share of the decoder."""
+        whole = self.describe(self.checkpoint)
+        return replace(whole, decoder=whole.decoder.shard(self.tensor_parallel))
+
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        """What `quantize` asks for, unless the checkpoint is stored that way."""
+        if self.quantize is None:
+            if self.group_size is not None:
+                raise InputError('group_size needs quantize="int4" or "int8".', "group_size")
+            return None
+        asked, stored = Scheme(self.quantize, self.group_size), self.checkpoint.scheme  # type: ignore[arg-type]
+        if stored and (stored.kind != asked.kind or self.group_size not in (None, stored.group_size)):
+            raise InputError(
+                f"This checkpoint is already {stored.kind}. Load it without quantize=.", "quantize"
+            )
+        return None if stored else asked

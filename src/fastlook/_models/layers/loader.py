@@ -1,0 +1,89 @@
+"""Reads a decoder's parts one matrix at a time, so a model that is quantized or sharded is never whole."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastlook._checkpoint.sources import StoredSource
+from fastlook._checkpoint.weights import Weights
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Linear, Norm
+from fastlook._quant.concat import stack_rows
+from fastlook._quant.shards import take_columns, take_rows
+from fastlook._quant.weight import Quantizer, Weight
+
+
+class Projection(NamedTuple):
+    """Stored layers that read one input and are multiplied as one. The sizes are one rank's."""
+
+    parts: dict[str, int]  # the rows of each, by name
+    columns: int
+    bias: bool = False
+    all_reduced: bool = False  # ranks hold some of its columns and add up; otherwise they hold some rows
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(self.parts.values()), self.columns
+
+
+@dataclass(frozen=True)
+class Loader:
+    weights: Weights
+    ops: Ops
+    quantizer: Quantizer | None = None
+    rank: int = 0
+    ranks: int = 1
+    keep: Callable[[Linear], Linear] = lambda linear: linear  # moves a linear to where it will stay
+    prepared: Mapping[str, Linear] = field(default_factory=dict)  # each by the path of its first part
+    on_block: Callable[[], object] = lambda: None
+
+    def under(self, name: str) -> "Loader":
+        return replace(self, weights=self.weights.under(name))
+
+    def norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm(self.weights.tensor(f"{name}.weight", width), eps)
+
+    def linear(self, projection: Projection) -> Linear:
+        if found := self.prepared.get(self.weights.prefix + next(iter(projection.parts))):
+            return found
+        parts = projection.parts.items()
+        weight = stack_rows([self._matrix(f"{name}.weight", rows, projection) for name, rows in parts])
+        biases = [self._bias(f"{name}.bias", rows, projection) for name, rows in parts if projection.bias]
+        return self.keep(self.ops.prepare(weight, torch.cat(biases) if biases else None))
+
+    def _bias(self, name: str, rows: int, projection: Projection) -> Tensor:
+        if projection.all_reduced:  # it must enter the sum once
+            return self.weights.tensor(name, rows) * (self.rank == 0)
+        return self.weights.tensor(name, rows * self.ranks)[self._span(rows)]
+
+    def _matrix(self, name: str, rows: int, projection: Projection) -> Weight:
+        columns, place = projection.columns, (self.weights.device, self.weights.dtype)
+        if self.ranks == 1:
+            return self._quantized(self.weights.matrix(name, rows, columns))
+        if not projection.all_reduced:
+            whole = self._mapped(name, rows * self.ranks, columns)
+            return self._quantized(take_rows(whole, self._span(rows), *place))
+        # A scale may span several ranks' columns, so whole rows are quantized, as one process would.
+        whole = self._quantized(self._mapped(name, rows, columns * self.ranks))
+        return take_columns(self.weights.prefix + name, whole, self._span(columns), *place)
+
+    def _span(self, length: int) -> slice:
+        return slice(self.rank * length, (self.rank + 1) * length)
+
+    def _mapped(self, name: str, rows: int, columns: int) -> Weight:
+        """A plain matrix stays in its mapped file, so that only the shard is copied."""
+        if isinstance(source := self.weights.source, StoredSource):
+            stored = source.stored(self.weights.prefix + name)
+            if stored.shape == (rows, columns) and stored.is_floating_point() and stored.element_size() > 1:
+                return stored
+        return self.weights.matrix(name, rows, columns)
+
+    def _quantized(self, weight: Weight) -> Weight:
+        if self.quantizer is None or not isinstance(weight, Tensor):
+            return weight
+        return self.weights.source.quantize(
+            weight.to(self.weights.device, self.weights.dtype), self.quantizer
+        )

@@ -1,0 +1,48 @@
+"""One rank's rows or columns of a matrix, with the codes and scales that the whole has."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from fastlook._errors import LoadError
+from fastlook._quant.scheme import is_group_size
+from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
+
+
+def _copy(part: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
+    """A view would keep the whole alive."""
+    return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+
+
+def take_rows(weight: Weight, span: slice, device: torch.device, dtype: torch.dtype) -> Weight:
+    if isinstance(weight, Tensor):
+        return _copy(weight[span], device, dtype)
+    codes, scales = _copy(weight.codes[span]), _copy(weight.scales[span])
+    if isinstance(weight, Fp8Weight):
+        return Fp8Weight(codes, scales)
+    return replace(weight, codes=codes, scales=scales, zeros=_copy(weight.zeros[span]))
+
+
+def take_columns(name: str, weight: Weight, span: slice, device: torch.device, dtype: torch.dtype) -> Weight:
+    if isinstance(weight, Tensor):
+        return _copy(weight[:, span], device, dtype)
+    if isinstance(weight, Fp8Weight):
+        return Fp8Weight(_copy(weight.codes[:, span]), weight.scales)
+    if weight.order is not None:
+        raise LoadError(
+            f"{name} is quantized in activation order (desc_act), so its groups cannot be split among "
+            "ranks. Load the unquantized model with quantize=, or use tensor_parallel=1."
+        )
+    width, per_byte = span.stop - span.start, 8 // weight.bits
+    # Where a shard ends inside a group, smaller groups repeat its scale. The matrix stays the same.
+    group = width if weight.group_size >= weight.shape[1] else math.gcd(width, weight.group_size)
+    if width % per_byte or not (group == width or is_group_size(group)):
+        raise LoadError(
+            f"A rank's {width} columns of {name} do not hold whole groups of 32, 64 or 128 weights. "
+            'Use another tensor_parallel, or quantize="int8".'
+        )
+    groups = torch.arange(span.start, span.stop, group, device=weight.codes.device) // weight.group_size
+    codes = _copy(weight.codes[:, span.start // per_byte : span.stop // per_byte])
+    return IntWeight(codes, weight.scales[:, groups], weight.zeros[:, groups], weight.bits, group)

@@ -1,0 +1,85 @@
+"""Each block's pages, and the tables of each running sequence's. Blocks of a cache group grow together."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastlook._kernels.virtual_memory import VirtualBuffer, has_virtual_memory
+from fastlook._models.decoder import DecoderConfig
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import PAGE_SIZE
+from fastlook._runtime.memory import MemoryPlan, release_unused
+from fastlook._runtime.sequence import Sequence
+
+TableUpdate = tuple[int, int, int, list[int]]  # a group, a row of its table, a place in it, and pages
+
+
+class Cache:
+    def __init__(self, config: DecoderConfig, plan: MemoryPlan, ops: Ops) -> None:
+        self._ops, self._groups = ops, config.groups
+        self._shapes = [block.mixer.cache.page_shape for block in config.blocks]
+        self._bytes = [math.prod(shape) * ops.dtype.itemsize for shape in self._shapes]
+        self.pages = list(plan.first_pages)
+        self.moves = plan.first_pages == plan.max_pages or not has_virtual_memory(
+            ops.device
+        )  # when it is resized
+        self._buffers: list[VirtualBuffer] = []
+        self.layers: list[Tensor] = []
+        for shape, size, group in zip(self._shapes, self._bytes, self._groups, strict=True):
+            if self.moves:
+                self.layers.append(self._allocate(self.pages[group], shape))
+            else:
+                self._buffers.append(buffer := VirtualBuffer(plan.max_pages[group] * size, ops.device))
+                buffer.resize(self.pages[group] * size)
+                self.layers.append(
+                    torch.as_tensor(buffer, device=ops.device).view(ops.dtype).view(-1, *shape)
+                )
+        table_shape = (len(self.pages), plan.max_running, -(-plan.context // PAGE_SIZE))
+        self.page_tables = torch.zeros(table_shape, dtype=torch.int32, device=ops.device)
+        self._recorded: dict[tuple[int, int], tuple[list[int], int]] = {}
+
+    def resize(self, group: int, pages: int) -> None:
+        """If memory runs out, it stays as it was."""
+        if pages < self.pages[group]:
+            self.page_tables.zero_()  # or old rows would point past its end
+            self._recorded.clear()
+            if self.page_tables.is_cuda:
+                torch.cuda.current_stream(self._ops.device).synchronize()
+        try:
+            self._resize(group, pages)
+            self.pages[group] = pages
+        finally:
+            self._resize(group, self.pages[group])
+
+    def new_pages(self, sequence: Sequence) -> list[TableUpdate]:
+        """What its rows of the tables lack. A list of pages grows, or is replaced whole."""
+        updates = []
+        for group, pages in enumerate(sequence.pages):
+            recorded, count = self._recorded.get((group, sequence.table), (None, 0))
+            if (start := count if recorded is pages else 0) < len(pages):
+                updates.append((group, sequence.table, start, pages[start:]))
+                self._recorded[group, sequence.table] = pages, len(pages)
+        return updates
+
+    def record_pages(self, updates: list[TableUpdate]) -> None:
+        # Attention reads the tables early, but only after a copy or a graph's start, which wait for this.
+        for group, table, start, pages in updates:
+            self._ops.write(
+                np.array(pages, np.int32), self.page_tables[group, table, start : start + len(pages)]
+            )
+
+    def _allocate(self, pages: int, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(pages, *shape, dtype=self._ops.dtype, device=self._ops.device)
+
+    def _resize(self, group: int, pages: int) -> None:
+        """Layers that move do so one at a time, so only one is ever held twice."""
+        for index in (index for index, own in enumerate(self._groups) if own == group):
+            if not self.moves:
+                self._buffers[index].resize(pages * self._bytes[index])
+            elif len(self.layers[index]) != pages:
+                moved, kept = self._allocate(pages, self._shapes[index]), min(pages, self.pages[group])
+                moved[:kept] = self.layers[index][:kept]
+                self.layers[index] = moved
+                release_unused(self._ops.device)

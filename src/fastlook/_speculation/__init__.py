@@ -1,1 +1,0 @@
-"""Speculative decoding: guesses at the next tokens, checked in the ordinary step."""
