@@ -170,6 +170,9 @@ def test_weight_bytes_is_what_loading_keeps(family):
 
 
 class DatalessOps(Ops):
+    def place_pixels(self, pixels):
+        return self.source  # made before the count begins, as on a host
+
     def upload(self, values):
         return torch.from_numpy(values.copy()).to(self.device)
 
@@ -196,10 +199,10 @@ def test_full_size_encoders_keep_to_working_bytes_and_read_nothing_back(family):
     """The meta device holds no values, so whatever would wait for one raises."""
     vision, meta = family_of(full_size(family)).vision, torch.device("meta")
     encoder = vision.load(Weights(DatalessSource(), meta, torch.bfloat16), DatalessOps(meta, torch.bfloat16))
-    source = np.empty((4000, 4032, 3), np.uint8)
+    DatalessOps.source = torch.empty(4000, 4032, 3, dtype=torch.uint8, device=meta)
     for cap in (2000, 20000):
         with LiveBytes() as encoding:
-            finish(encoder([(source, vision.plan(4032, 4000, cap, 1))]))
+            finish(encoder([(None, vision.plan(4032, 4000, cap, 1))]))
         assert 0 < encoding.peak <= vision.working_bytes(cap, 2)
 
 

@@ -1,7 +1,6 @@
 """The scheduler over a simulated KV store, driven in the engine's order."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 from fastlook._scheduling.pages import PagePool
@@ -39,7 +38,7 @@ class Simulation:
     ):
         self.max_pages, self.max_running, self.chunk_rows = max_pages, max_running, chunk_rows
         self.runs_ahead, self.spare, self.first_pages = runs_ahead, spare, first_pages
-        self.pools = [PagePool(first_pages, partial(self._grow, at), each) for at, each in enumerate(windows)]
+        self.pools = [PagePool(at, first_pages, self._grow, each) for at, each in enumerate(windows)]
         self.scheduler = Scheduler(self.pools, PAGE, max_running, chunk_rows)
         self.store = {}
         self.live = []
@@ -150,7 +149,7 @@ class Simulation:
             held = [page for pages in by_request for page in pages]
             assert pool._holders == {page: held.count(page) for page in held}
             assert sorted([*pool._free, *pool._idle, *pool._holders]) == list(range(1, pool.size))
-            assert all(prefix.pages[pool] == page for page, prefix in pool._prefixes.items())
+            assert all(prefix.pages[group] == page for page, prefix in pool._prefixes.items())
             assert pool._idle.keys() == pool._prefixes.keys() - pool._holders.keys()
             assert not pool.window or all(
                 len(pages) <= (pool.window + self.chunk_rows) // PAGE + 3 for pages in by_request
@@ -158,7 +157,7 @@ class Simulation:
         prefixes = list(scheduler._root.children.values())
         for prefix in prefixes:
             assert prefix.pages or prefix.children, "a dead end stays in the tree"
-            assert all(pool._prefixes[page] is prefix for pool, page in prefix.pages.items())
+            assert all(self.pools[group]._prefixes[page] is prefix for group, page in prefix.pages.items())
             prefixes += prefix.children.values()
         tables = [request.table for request in scheduler.running] + scheduler._free_tables
         assert sorted(tables) == list(range(self.max_running))

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -40,9 +39,7 @@ class Engine:
     def __init__(self, runner: Runner, speculator: "Speculator | None" = None) -> None:
         self.runner, self.speculator = runner, speculator
         groups = enumerate(zip(runner.cache.pages, runner.decoder.config.windows, strict=True))
-        pools = [
-            PagePool(pages, partial(runner.grow_cache, group), window) for group, (pages, window) in groups
-        ]
+        pools = [PagePool(group, pages, runner.grow_cache, window) for group, (pages, window) in groups]
         self.scheduler = Scheduler[Sequence](
             pools, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows
         )
@@ -69,8 +66,8 @@ class Engine:
 
     def clear_caches(self, shrink: bool = True) -> None:
         self.scheduler.forget_prefixes(list(self.runner.plan.first_pages) if shrink else None)
-        for group, pool in enumerate(self.scheduler.pools):
-            self.runner.resize_cache(group, pool.size)
+        for pool in self.scheduler.pools:
+            self.runner.resize_cache(pool.group, pool.size)
         if self.runner.media:
             self.runner.media.clear()
         if self.speculator:

@@ -10,7 +10,7 @@ class Prefix:
     def __init__(self, parent: "Prefix | None" = None, tokens: tuple[int, ...] = ()) -> None:
         self.parent, self.tokens = parent, tokens
         self.children: dict[tuple[int, ...], Prefix] = {}
-        self.pages: dict[PagePool, int] = {}  # of the pools that still have that page
+        self.pages: dict[int, int] = {}  # by cache group, of those that still have that page
 
     def child(self, tokens: tuple[int, ...]) -> "Prefix":
         return self.children.get(tokens) or self.children.setdefault(tokens, Prefix(self, tokens))
@@ -28,12 +28,14 @@ class PagePool:
     Every other page is free, held by sequences, or idle (held by none, but still in the prefix tree).
     """
 
-    def __init__(self, size: int, grow: Callable[[int, bool], int], window: int | None = None) -> None:
-        """`grow(wanted, needed)` enlarges the cache toward `wanted` pages, and returns its size.
+    def __init__(
+        self, group: int, size: int, grow: Callable[[int, int, bool], int], window: int | None = None
+    ) -> None:
+        """`grow(group, wanted, needed)` enlarges the cache toward `wanted` pages, and returns its size.
 
         Growth that is not `needed` would only keep idle pages.
         """
-        self.size, self.window = size, window
+        self.group, self.size, self.window = group, size, window
         self._grow = grow
         self._free = list(range(size - 1, 0, -1))
         self._holders: dict[int, int] = {}
@@ -47,7 +49,7 @@ class PagePool:
     def can_supply(self, pages: int) -> bool:
         """Grows the cache before it gives up idle pages."""
         if len(self._free) < pages:
-            size = self._grow(self.size + pages - len(self._free), self.held + pages >= self.size)
+            size = self._grow(self.group, self.size + pages - len(self._free), self.held + pages >= self.size)
             self._free[:0] = range(size - 1, self.size - 1, -1)
             self.size = size
         return self.held + pages < self.size
@@ -58,7 +60,7 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             prefix = self._prefixes.pop(page)
-            del prefix.pages[self]
+            del prefix.pages[self.group]
             prefix.prune()
         self._holders[page] = 1
         return page
@@ -70,7 +72,7 @@ class PagePool:
 
     def publish(self, prefix: Prefix, page: int) -> None:
         """Offers a full page for sharing."""
-        if prefix.pages.setdefault(self, page) == page:
+        if prefix.pages.setdefault(self.group, page) == page:
             self._prefixes[page] = prefix
 
     def release(self, pages: list[int]) -> None:
@@ -87,7 +89,7 @@ class PagePool:
     def reset(self, least: int) -> None:
         """Forgets its prefixes, and shrinks as far toward `least` pages as the held ones allow."""
         for prefix in self._prefixes.values():
-            del prefix.pages[self]
+            del prefix.pages[self.group]
         self._prefixes.clear()
         self._idle.clear()
         self.size = max(min(least, self.size), max(self._holders, default=0) + 1)

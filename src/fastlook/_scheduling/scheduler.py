@@ -141,8 +141,8 @@ class Scheduler(Generic[S]):
     def forget_prefixes(self, sizes: list[int] | None = None) -> None:
         """Also shrinks the pools toward `sizes`."""
         self._root.children.clear()
-        for group, pool in enumerate(self.pools):
-            pool.reset(sizes[group] if sizes else pool.size)
+        for pool in self.pools:
+            pool.reset(sizes[pool.group] if sizes else pool.size)
 
     def retry(self, failed: list[Chunk[S]]) -> None:
         """After a failed step, starts everything again with fewer at once, until the culprit runs alone.
@@ -183,7 +183,7 @@ class Scheduler(Generic[S]):
             at
             for pool in self.pools
             for at in range(self._first_page(pool, len(found)), len(found))
-            if pool not in found[at].pages
+            if pool.group not in found[at].pages
         ]:
             del found[min(gaps) :]
         return found
@@ -199,7 +199,7 @@ class Scheduler(Generic[S]):
         sequence.computed = len(found) * self._page_size
         for pool in self.pools:
             first = self._first_page(pool, len(found))
-            sequence.pages.append([0] * first + [prefix.pages[pool] for prefix in found[first:]])
+            sequence.pages.append([0] * first + [prefix.pages[pool.group] for prefix in found[first:]])
             pool.hold(sequence.pages[-1][first:])
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
         short = self._pages_short(sequence, min(sequence.length, sequence.computed + self._chunk_rows))

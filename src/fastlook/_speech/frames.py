@@ -61,12 +61,12 @@ class FrameModel(BaseModel):
         finish: Callable[[np.ndarray], Any] = lambda frames: frames,
     ) -> Future[Any]:
         """What `finish` makes of up to `most` frames in the delay pattern. `on_frame` may raise to stop."""
-        books, dtype = self._books, self.dtype
+        books = self._books
         frames = [np.full(books.count, books.begin, np.int32)]
 
         def accept(frame: np.ndarray) -> Any:
             if frame.min() < 0:
-                raise not_finite(dtype)
+                raise not_finite(self.dtype)  # and so the request keeps its model alive
             frames.append(frame)
             on_frame()
             is_over = len(frames) == count or (books.is_last(frame) and not ignore_end)
