@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from fastlook._engine.model import Model
     from fastlook._engine.streams import AsyncStream, Stream
     from fastlook._load import load
-    from fastlook._media.reader import read_image
+    from fastlook._media.reader import read_image, read_pages
     from fastlook._runtime.graphs import GraphRunner
 
 __all__ = [
@@ -46,6 +46,7 @@ __all__ = [
     "from_transformers",
     "load",
     "read_image",
+    "read_pages",
 ]
 
 # Imported on first use, so that `fastlook --help` does not wait for torch.
@@ -62,6 +63,7 @@ _HOMES = {
     "from_transformers": "_dropin.adopting",
     "load": "_load",
     "read_image": "_media.reader",
+    "read_pages": "_media.reader",
 }
 
 

@@ -6,7 +6,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -62,3 +62,12 @@ def pages(format, levels=(30, 120, 220), **options):
     """A document of flat grey pages."""
     first, *rest = (Image.new("RGB", (72, 36), (level,) * 3) for level in levels)
     return encode(first, format, save_all=True, append_images=rest, **options)
+
+
+def srgb_profile():
+    return ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
+def swapped_profile():
+    """sRGB with its red and blue primaries exchanged."""
+    return srgb_profile().replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from fastlook import FastlookWarning, InputError, read_image
+from fastlook import FastlookWarning, InputError, LimitError, Limits, read_image, read_pages
 from fastlook._media.reader import count_pages
-from tests.media.pictures import encode, pages, upright
+from tests.media.pictures import as_stored, distance, encode, pages, swapped_profile, upright
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -48,6 +48,38 @@ def test_a_pil_image_is_read_where_it_stands_and_left_there():
     assert [level(read_image(image, page=page)) for page in (None, 3, None)] == [120, 220, 120]
     assert count_pages(image) == 3
     assert image.tell() == 1
+
+
+@pytest.mark.parametrize("format", ["TIFF", "PDF"])
+def test_read_pages_reads_the_file_once_and_yields_images_of_their_own(format, tmp_path):
+    (path := tmp_path / "scan").write_bytes(pages(format))
+    expected = [read_image(path, page=page) for page in (1, 2, 3)]
+    lazy = read_pages(path)
+    path.unlink()
+    assert list(lazy) == expected
+
+
+def test_read_pages_takes_every_source_and_keeps_to_the_limits():
+    opened = Image.open(io.BytesIO(pages("TIFF")))
+    assert [level(page) for page in list(read_pages(opened))] == [30, 120, 220]
+    assert opened.tell() == 0
+    assert list(read_pages(upright())) == [read_image(upright())]
+    with pytest.raises(LimitError, match="max_image_pixels"):
+        next(read_pages(pages("PDF"), limits=Limits(max_image_pixels=9)))
+    with pytest.raises(InputError, match="does not exist"):
+        read_pages("absent.pdf")
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+def test_a_tiffs_pages_keep_their_own_profiles_and_turns(compression):
+    buffer = io.BytesIO()
+    kinds = [(6, {}), (1, {"icc_profile": swapped_profile()}), (3, {}), (1, {})]
+    with TiffImagePlugin.AppendingTiffWriter(buffer) as tiff:
+        for turn, options in kinds:
+            stored = as_stored(upright()[..., ::-1] if options else upright(), turn)
+            stored.save(tiff, "TIFF", tiffinfo={274: turn}, compression=compression, **options)
+            tiff.newFrame()
+    assert [distance(page, upright()) < 1 for page in list(read_pages(buffer))] == [True] * 4
 
 
 def test_a_thumbnail_is_not_a_page():

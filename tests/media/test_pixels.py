@@ -6,10 +6,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
-from PIL import Image, ImageCms, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from fastlook import read_image
-from tests.media.pictures import FIXTURES, as_stored, distance, encode, exif_of, png, upright
+from tests.media.pictures import (
+    FIXTURES,
+    as_stored,
+    distance,
+    encode,
+    exif_of,
+    png,
+    srgb_profile,
+    swapped_profile,
+    upright,
+)
 
 SAME_PICTURE = [
     *("phone-sideways.jpg", "black-on-transparent.png", "grey.jpg", "scan-16-bit.png", "print-cmyk.jpg"),
@@ -125,15 +135,6 @@ def test_an_animation_gives_its_first_frame_in_silence(format, recwarn):
     data = encode(upright(), format, save_all=True, append_images=later, **options)
     assert distance(both_ways(data), upright()) < 2
     assert not recwarn
-
-
-def srgb_profile():
-    return ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-
-
-def swapped_profile():
-    """sRGB with its red and blue primaries exchanged."""
-    return srgb_profile().replace(b"rXYZ", b"?XYZ").replace(b"bXYZ", b"rXYZ").replace(b"?XYZ", b"bXYZ")
 
 
 def linear_grey_profile():

@@ -21,8 +21,7 @@ from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, InputError
 from fastlook._limits import Limits
-from fastlook._media.reader import ImageSource
-from fastlook._media.snapshots import snapshot
+from fastlook._media.reader import ImageSource, snapshot
 from fastlook._models.family import Family
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary

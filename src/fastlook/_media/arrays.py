@@ -8,8 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastlook._errors import InputError
-from fastlook._limits import Limits
-from fastlook._media.bounds import check_pixels
+from fastlook._limits import Limits, check_pixels
 from fastlook._media.srgb import to_eight_bits
 
 _LABEL = "The image array"

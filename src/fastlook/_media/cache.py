@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from fastlook._limits import Limits
+from fastlook._media.document import Document
 from fastlook._media.encoded import Encoded
 from fastlook._media.jpeg import decode_plain_jpeg
 from fastlook._media.picture import Picture
-from fastlook._media.reader import ImageSource, decode, gather, warn_of_other_pages
+from fastlook._media.reader import ImageSource, gather, warn_of_other_pages
 
 _ENTRY_BYTES = 1024  # bookkeeping, which bounds the number of tiny images
 _STRIP_PIXELS = 2**15
@@ -45,10 +46,11 @@ class PictureReader:
         gathered = gather(source, self._limits)
         if isinstance(gathered, Encoded):
             return self._read_encoded(gathered)
-        decoded = decode(gathered, None, self._limits)
-        warn_of_other_pages(decoded.label, decoded.pages)
-        pixels = _pixels(decoded.image)
-        return Picture(pixels, _digest(b"pixels %d %d " % decoded.image.size, pixels.data))
+        document = Document(gathered, self._limits, every_frame=False)
+        image = document.read(1)
+        warn_of_other_pages(document.label, document.pages)
+        pixels = _pixels(image)
+        return Picture(pixels, _digest(b"pixels %d %d " % image.size, pixels.data))
 
     def clear(self) -> None:
         with self._lock:
@@ -64,8 +66,8 @@ class PictureReader:
         if entry is None:
             pixels, pages = decode_plain_jpeg(encoded, self._limits), 1
             if pixels is None:
-                decoded = decode(encoded, None, self._limits)
-                pixels, pages = _pixels(decoded.image), decoded.pages
+                document = Document(encoded, self._limits)
+                pixels, pages = _pixels(document.read(1)), document.pages
             entry = _Entry(Picture(pixels, digest), encoded.data, pages)
             self._remember(entry)
         warn_of_other_pages(encoded.label, entry.pages)

@@ -1,14 +1,11 @@
 """Images at http and https URLs."""
 
-import re
 import time
 
 import httpx
 
 from fastlook._errors import InputError
-from fastlook._limits import Limits
-from fastlook._media.bounds import check_bytes
-from fastlook._media.encoded import Encoded, label_of
+from fastlook._limits import Limits, check_bytes
 
 _SILENT_SECONDS = 15.0
 _TOTAL_SECONDS = 60.0
@@ -17,12 +14,10 @@ _MAX_REDIRECTS = 10
 _HEADERS = {"User-Agent": "fastlook", "Accept-Encoding": "identity"}
 
 
-def download(url: str, limits: Limits) -> Encoded:
-    # Passwords and signed queries stay out of messages, which end up in logs.
-    label = label_of(re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", url)[0]))
+def download(url: str, label: str, limits: Limits) -> bytes:
     try:
         with httpx.Client(headers=_HEADERS, timeout=_SILENT_SECONDS) as client:
-            return Encoded(_follow(client, url, label, limits), label)
+            return _follow(client, url, label, limits)
     except InputError:
         raise
     except httpx.TimeoutException as error:

@@ -1,20 +1,22 @@
 """The bytes of an image, from wherever it is kept."""
 
+import binascii
 import os
 import re
 import stat
+import threading
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote
+from urllib.parse import unquote, unquote_to_bytes
 
 from fastlook._errors import InputError
-from fastlook._limits import Limits
-from fastlook._media.bounds import check_bytes
-from fastlook._media.data_url import decode_data_url
-from fastlook._media.locks import lock_for
+from fastlook._limits import Limits, check_bytes
 
 _CHUNK_BYTES = 4 * 2**20
 _LABEL_CHARACTERS = 200
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_LOCKS = tuple(threading.Lock() for _ in range(61))
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,11 @@ def label_of(name: str) -> str:
     if len(name) > _LABEL_CHARACTERS:
         name = f"{name[: _LABEL_CHARACTERS // 2]}...{name[-_LABEL_CHARACTERS // 2 :]}"
     return f"Image {name!r}"
+
+
+def lock_for(shared: object) -> AbstractContextManager[Any]:
+    """For a caller's own object: one open file or unread PIL image may be given to many requests."""
+    return _LOCKS[id(shared) % len(_LOCKS)]
 
 
 def read_encoded(source: Any, limits: Limits) -> Encoded:
@@ -44,9 +51,11 @@ def _read(source: Any, limits: Limits) -> Encoded:
     if isinstance(source, str):
         scheme = source[:8].lower()
         if scheme.startswith(("http://", "https://")):
-            from fastlook._media.download import download
+            from fastlook._media.download import download  # httpx is slow to import
 
-            return download(source, limits)
+            # Passwords and signed queries stay out of messages, which end up in logs.
+            label = label_of(re.sub(r"(?<=://)[^/]*@", "", re.split(r"[?#]", source)[0]))
+            return Encoded(download(source, label, limits), label)
         if scheme.startswith("data:"):
             return _read_data_url(source, limits)
         if scheme.startswith("file://"):
@@ -105,6 +114,27 @@ def _read_data_url(url: str, limits: Limits) -> Encoded:
     least = (len(url) - url.find(",") - 1) // 4  # no encoding spends more than four characters on a byte
     check_bytes(least, label, limits)
     return Encoded(decode_data_url(url), label)
+
+
+def decode_data_url(url: str) -> bytes:
+    """The MIME label is ignored, since the format comes from the bytes."""
+    label, comma, payload = url.partition(",")
+    if not comma:
+        raise InputError("The data URL has no comma. Its form is data:image/png;base64,DATA.", "images")
+    if not label.rstrip().lower().endswith("base64"):
+        return _unescaped(payload)
+    with suppress(ValueError):
+        return binascii.a2b_base64(payload, strict_mode=True)
+    # Some clients wrap lines, escape characters, drop the padding or use the URL-safe alphabet.
+    data = b"".join(_unescaped(payload).translate(_FROM_URL_SAFE).split()).rstrip(b"=")
+    try:
+        return binascii.a2b_base64(data + b"=" * (-len(data) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise InputError(f"The data URL is not valid base64: {error}.", "images") from None
+
+
+def _unescaped(text: str) -> bytes:
+    return unquote_to_bytes(text.encode(errors="replace"))
 
 
 def _unreadable(label: str, error: Exception) -> InputError:

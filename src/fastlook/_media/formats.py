@@ -83,8 +83,13 @@ def page_frames(image: Image.Image) -> list[int]:
         image.seek(frame)
         if not image.tag_v2.get(new_subfile_type, 0) & thumbnail_or_mask:
             frames.append(frame)
-    image.seek(start)
+    turn_to(image, start)
     return frames or [0]
+
+
+def turn_to(image: Image.Image, frame: int) -> None:
+    if image.tell() != frame:
+        image.seek(frame)
 
 
 def allocate(image: Image.Image) -> None:

@@ -7,17 +7,28 @@ import sys
 
 from PIL import Image
 
-from fastlook._limits import Limits
-from fastlook._media.bounds import check_pixels
+from fastlook._limits import Limits, check_pixels
 from fastlook._media.encoded import Encoded
 
 _SECONDS = 120
 
 
-def decode(encoded: Encoded, limits: Limits) -> Image.Image:
+class Heic:
+    pages = 1
+
+    def __init__(self, encoded: Encoded, limits: Limits) -> None:
+        self._encoded, self._limits = encoded, limits
+
+    def read(self, index: int) -> Image.Image:
+        from fastlook._media.srgb import normalize  # not at the top, since the worker needs no NumPy
+
+        return normalize(_decode(self._encoded, self._limits))
+
+
+def _decode(encoded: Encoded, limits: Limits) -> Image.Image:
     """The primary image, upright, with its colour profile in `info`."""
     worker = subprocess.run(
-        [sys.executable, "-P", "-m", "fastlook._media.heic_worker", str(limits.max_image_pixels)],
+        [sys.executable, "-P", "-m", "fastlook._media.heic", str(limits.max_image_pixels)],
         input=encoded.data,
         capture_output=True,
         timeout=_SECONDS,
@@ -33,3 +44,24 @@ def decode(encoded: Encoded, limits: Limits) -> Image.Image:
     image = Image.frombytes(header["mode"], (width, height), body[header["profile_bytes"] :])
     image.info["icc_profile"] = bytes(body[: header["profile_bytes"]])
     return image
+
+
+def _work() -> None:
+    """From a file on stdin to stdout: a line of JSON, the colour profile, then the pixels."""
+    import pi_heif
+
+    max_pixels, output = int(sys.argv[1]), sys.stdout.buffer
+    image = pi_heif.open_heif(sys.stdin.buffer.read(), convert_hdr_to_8bit=True)
+    # libheif turns the pixels upright itself, and may find another size while it decodes.
+    pixels = image.data if image.size[0] * image.size[1] <= max_pixels else b""
+    profile = image.info.get("icc_profile") or b""
+    header = {"size": image.size, "mode": image.mode, "profile_bytes": len(profile)}
+    output.write(json.dumps(header).encode() + b"\n" + profile)
+    output.write(pixels)
+
+
+if __name__ == "__main__":
+    try:
+        _work()
+    except Exception as error:
+        sys.exit(" ".join(str(error).split()))

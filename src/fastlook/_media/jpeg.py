@@ -4,15 +4,14 @@ import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
 
-from fastlook._limits import Limits
+from fastlook._limits import Limits, check_pixels
 from fastlook._media import formats
-from fastlook._media.bounds import check_pixels
 from fastlook._media.encoded import Encoded
 from fastlook._media.srgb import needs_nothing
 
 
 def decode_plain_jpeg(encoded: Encoded, limits: Limits) -> NDArray[np.uint8] | None:
-    """The pixels that `decode` would give, since both use libjpeg-turbo. None leaves the file to `decode`."""
+    """The pixels that `Document` would give, since both use libjpeg-turbo. None leaves the file to it."""
     if formats.format_of(encoded) != "JPEG":
         return None
     try:
@@ -24,6 +23,6 @@ def decode_plain_jpeg(encoded: Encoded, limits: Limits) -> NDArray[np.uint8] | N
         decoded = simplejpeg.decode_jpeg(
             encoded.data, buffer=pixels, fastdct=False, fastupsample=False, strict=True
         )
-    except Exception:  # `decode` has the messages, and forgives more
+    except Exception:  # `Document` has the messages, and forgives more
         return None
     return pixels if decoded.shape == pixels.shape else None

@@ -11,7 +11,7 @@ from PIL import Image
 if TYPE_CHECKING:
     from PIL import ImageCms
 
-_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC = 274, 258, 262
+_ORIENTATION, _BITS_PER_SAMPLE, _PHOTOMETRIC, _ICC_PROFILE = 274, 258, 262, 34675
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -29,7 +29,10 @@ def normalize(image: Image.Image) -> Image.Image:
     """Decodes `image` and leaves it unchanged. One that needs nothing done comes back itself."""
     key = _transparent_key(image)
     _load(image)
-    turn, profile = _turn(image), image.info.get("icc_profile")
+    turn = _turn(image)
+    # In a TIFF, Pillow's `info` keeps the profile of an earlier page.
+    tags = getattr(image, "tag_v2", None)
+    profile = image.info.get("icc_profile") if tags is None else tags.get(_ICC_PROFILE)
     colour, alpha = _split(image, key)
     result = _to_srgb(colour, profile)
     if alpha is not None and alpha.getextrema() != (255, 255):

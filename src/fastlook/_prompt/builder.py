@@ -9,7 +9,7 @@ from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.cache import PictureReader
 from fastlook._media.picture import Picture
-from fastlook._media.snapshots import snapshot
+from fastlook._media.reader import snapshot
 from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.image_budget import fit_images, tightest

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
-from fastlook._media.data_url import decode_data_url
+from fastlook._media.encoded import decode_data_url
 from fastlook._server.fetcher import ImageFetcher
 from fastlook._server.protocol.completion import ImageLink
 
