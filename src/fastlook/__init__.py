@@ -60,7 +60,7 @@ _HOMES = {
     "Stream": "_engine.streams",
     "Timings": "_engine.answer",
     "TokenLogprob": "_engine.answer",
-    "from_transformers": "_dropin.adopting",
+    "from_transformers": "_dropin.from_transformers",
     "load": "_load",
     "read_image": "_media.reader",
     "read_pages": "_media.reader",
