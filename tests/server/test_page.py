@@ -1,35 +1,15 @@
 """The page, in a real browser."""
 
 import json
-import os
 import re
-import shutil
 
 import pytest
 
+from tests.server.browser import browser as browser
+from tests.server.browser import expect
 from tests.server.harness import KEY, data_url, is_idle, picture, wait_until
 
-browsers = pytest.importorskip("playwright.sync_api")
-expect, sync_playwright = browsers.expect, browsers.sync_playwright
-
 MARKUP = "<img src=x onerror=document.title='ran'><b>bold</b>"
-FLAGS = [
-    "--use-fake-device-for-media-stream",
-    "--use-fake-ui-for-media-stream",
-    "--disable-quic",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",  # the browser can reach nothing else
-]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if path is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("Chromium is not on PATH. On Debian: apt-get install chromium")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=FLAGS)
 
 
 @pytest.fixture
@@ -57,16 +37,41 @@ def steer(page, **fields):
     return requests
 
 
+def dictate(page):
+    """Puts the test in the server's place. Returns a function that streams one delta, or with none ends."""
+    page.evaluate("""() => {
+        const real = fetch;
+        window.fetch = async (path, options) => path.endsWith("completions")
+            ? new Response(new ReadableStream({ start: (stream) => (window.stream = stream) }))
+            : real(path, options);
+    }""")
+
+    def send(**delta):
+        data = json.dumps({"choices": [{"delta": delta}]}) if delta else "[DONE]"
+        page.evaluate("text => stream.enqueue(new TextEncoder().encode(text))", f"data: {data}\n\n")
+
+    return send
+
+
 def upload(page, data, name="photo.png"):
+    before = page.locator(".attachment").count()
     with page.expect_file_chooser() as chooser:
         page.get_by_label("Add images").click()
     chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
-    expect(page.locator(".attachment")).to_have_count(1)
+    expect(page.locator(".attachment")).to_have_count(before + 1)
 
 
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.get_by_label("Message").press("Enter")
+
+
+def configure(page, values):
+    page.get_by_role("button", name="Settings").click()
+    for label, value in values.items():
+        field = page.get_by_label(label)
+        (field.select_option if label in ("Image detail", "Thinking") else field.fill)(value)
+    page.get_by_role("button", name="Done").click()
 
 
 def answers(page, count):
@@ -98,7 +103,7 @@ def test_an_answer_streams_and_stop_ends_it(page, http, model):
     before = model.stats().generated_tokens
     say(page, "Go on")
     expect(page.locator('[data-figure="rate"]')).to_have_text(re.compile(r"[\d.]+ tok/s"))
-    page.get_by_label("Stop", exact=True).click()
+    page.get_by_role("button", name="Stop").click()
     assert answers(page, 1)[0]
     expect(page.locator('[data-figure="ending"]')).to_have_text("stopped")
     wait_until(lambda: is_idle(http))
@@ -167,3 +172,155 @@ def test_the_page_asks_for_the_key_and_fits_a_dark_phone(browser, server):
     background = phone.evaluate("getComputedStyle(document.body).backgroundColor")
     assert max(map(int, re.findall(r"\d+", background))) < 40
     phone.close()
+
+
+def test_a_new_detail_setting_reaches_pictures_that_were_already_sent(page):
+    requests = steer(page, choices=["Yes"])
+    upload(page, picture())
+    for count, detail in enumerate(["auto", "low", "auto"], 1):
+        configure(page, {"Image detail": detail})
+        say(page, "Look")
+        answers(page, count)
+        assert requests[-1]["messages"][0]["content"][0]["image_url"]["detail"] == detail
+    assert page.locator('[data-figure="detail"]').all_text_contents() == ["", "low detail", ""]
+
+
+def test_double_clicks_send_once_and_stop_once_and_the_question_can_be_asked_again(page):
+    held = []  # no answer comes to these, as during a long prefill
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    upload(page, picture())
+    page.get_by_label("Message").fill("Slow?")
+    page.get_by_label("Send").dblclick(delay=30)
+    expect(page.locator(".question p")).to_have_text("Slow?")
+    with page.expect_event("requestfailed") as failed:
+        page.get_by_role("button", name="Stop").dblclick(delay=30)
+    assert failed.value.failure == "net::ERR_ABORTED"
+    expect(page.get_by_label("Message")).to_have_value("Slow?")
+    expect(page.locator("#notice")).to_be_hidden()
+
+    (first,) = held
+    first.abort()
+    requests = steer(page, choices=["No"])
+    page.keyboard.press("Enter")
+    assert answers(page, 1) == ["No"]
+    assert requests == [first.request.post_data_json]
+
+
+def test_a_suggestion_keeps_typed_text_and_replaces_another_suggestion(page):
+    steer(page, choices=["Done"])
+    upload(page, picture())
+    message = page.get_by_label("Message")
+    message.fill("In French, please.")
+    for idea in ("Describe this image.", "Read all the text."):
+        page.get_by_role("button", name=idea).click()
+        expect(message).to_have_value(f"In French, please.\n{idea}")
+    message.clear()
+    page.get_by_role("button", name="Read all the text.").click()
+    expect(page.locator(".question p")).to_have_text("Read all the text.")
+
+
+def test_text_that_is_pasted_with_a_picture_is_kept(page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    copy = """([bytes, text]) => navigator.clipboard.write([new ClipboardItem({
+        "image/png": new Blob([new Uint8Array(bytes)], { type: "image/png" }), "text/plain": text,
+    })])"""
+    page.get_by_label("Message").fill("See: ")
+    # The second paste is made outside the box. The third is as from a file manager, with the file's path.
+    for count, text in enumerate(["a chart", " of sales", "/pictures/image.png"], 1):
+        page.evaluate(copy, [list(picture()), text])
+        page.keyboard.press("Control+V")
+        expect(page.locator(".attachment img")).to_have_count(count)
+        page.get_by_label("Message").blur()
+    expect(page.get_by_label("Message")).to_have_value("See: a chart of sales")
+
+
+def test_the_end_is_followed_except_while_the_reader_is_above_it(page):
+    send = dictate(page)
+    say(page, "Count")
+    scroller, to_end = page.locator("#scroller"), page.get_by_label("Go to the end")
+
+    def grow(mark):
+        """Whether the end is in view after thirty more lines."""
+        send(content="line\n" * 30 + f"\n{mark}\n\n")
+        expect(page.get_by_text(mark, exact=True)).to_be_attached()
+        page.evaluate("new Promise((drawn) => requestAnimationFrame(() => requestAnimationFrame(drawn)))")
+        return scroller.evaluate("e => e.scrollHeight - e.scrollTop - e.clientHeight < 2")
+
+    def scroll(by):
+        scroller.evaluate("(e, by) => new Promise((end) => (e.scrollBy(0, by), e.onscrollend = end))", by)
+
+    assert grow("first") and grow("second")
+    page.get_by_label("Message").fill("A next question\n" * 5)
+    assert grow("while typing")
+    scroll(-10)
+    assert not grow("a nudge up")
+    scroll(10_000)
+    assert grow("back down")
+    scroll(-400)
+    assert not grow("up again")
+    to_end.click()
+    assert grow("by the button")
+    expect(to_end).to_be_hidden()
+
+    # A smooth scroll aims at the end as it was, and the answer has grown by the time it gets there.
+    scroll(-400)
+    chase = """async (e) => {
+        const frame = () => new Promise(requestAnimationFrame);
+        e.scrollBy(0, 200);
+        await frame();
+        document.querySelector(".figures").style.height = "500px";
+        e.scrollBy(0, 200);
+        await frame();
+    }"""
+    scroller.evaluate(chase)
+    assert grow("after a chase")
+
+
+def test_settings_outlive_a_reload(page):
+    configure(
+        page, {"System prompt": "Be brief.", "Temperature": "0.5", "Most tokens": "3", "Image detail": "low"}
+    )
+    page.reload()
+    requests = steer(page)
+    upload(page, picture())
+    say(page, "Hello")
+    answers(page, 1)
+    system, question = requests[0]["messages"]
+    assert (system["content"], question["content"][0]["image_url"]["detail"]) == ("Be brief.", "low")
+    assert (requests[0]["temperature"], requests[0]["max_tokens"]) == (0.5, 3)
+
+
+def test_an_answer_is_rendered_as_it_grows_and_can_be_seen_and_copied_as_written(page):
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    pieces = ["A **bill**:\n\n| Item | Price |\n", "|---|--:|\n| Tea | 3", ".50 |"]
+    send = dictate(page)
+    say(page, "Read it")
+    send(content=pieces[0])
+    page.locator(".answer strong").select_text()
+    for piece in pieces[1:]:
+        send(content=piece)
+    expect(page.get_by_role("cell")).to_have_text(["Tea", "3.50"])
+    assert page.evaluate("String(getSelection())") == "bill"
+    send()
+    page.get_by_label("Show as written").click()
+    assert answers(page, 1) == ["".join(pieces)]
+    page.get_by_label("Copy the answer").click()
+    assert page.evaluate("navigator.clipboard.readText()") == "".join(pieces)
+    with pytest.raises(Exception, match="TrustedHTML"):
+        page.evaluate("document.body.innerHTML = '<b>'")
+
+
+def test_thoughts_are_folded_away(page):
+    send = dictate(page)
+    say(page, "Why?")
+    send(reasoning_content=f"Let me *see*. {MARKUP}")
+    summary, thoughts = page.locator(".thoughts summary"), page.locator(".thoughts .prose")
+    expect(summary).to_have_text("Thinking…")
+    expect(thoughts).to_be_hidden()
+    send(content="Because.")
+    send()
+    assert answers(page, 1) == ["Because."]
+    expect(summary).to_have_text("Thoughts")
+    summary.click()
+    expect(thoughts).to_have_text(f"Let me see. {MARKUP}")
+    expect(thoughts).to_be_visible()

@@ -60,10 +60,12 @@ async function streamAnswer(request, signal, progress, onChange) {
     if (chunk.error) throw new Error(chunk.error.message);
     const now = performance.now();
     const [choice] = chunk.choices;
-    if (choice?.delta.content) {
+    const { content, reasoning_content: thought } = choice?.delta ?? {};
+    if (content || thought) {
       firstAt ??= now;
       pieces += 1;
-      progress.text += choice.delta.content;
+      progress.text += content ?? "";
+      progress.thoughts += thought ?? "";
       progress.firstMs = firstAt - started;
     }
     progress.finishReason ??= choice?.finish_reason;
@@ -75,19 +77,9 @@ async function streamAnswer(request, signal, progress, onChange) {
   }
 }
 
-function requestFor(messages) {
-  const system = $("system").value.trim();
-  const number = (id) => ($(id).value === "" ? null : Number($(id).value));
-  return {
-    messages: system ? [{ role: "system", content: system }, ...messages] : messages,
-    temperature: number("temperature"),
-    max_tokens: number("max-tokens"),
-  };
-}
-
-function userMessage(text, imageUrls, detail) {
-  const images = imageUrls.map((url) => ({ type: "image_url", image_url: { url, detail } }));
-  return { role: "user", content: [...images, { type: "text", text }] };
+function userMessage(text, files, detail) {
+  const parts = files.map(({ url }) => ({ type: "image_url", image_url: { url, detail } }));
+  return { role: "user", content: [...parts, { type: "text", text }] };
 }
 
 const formatTime = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);

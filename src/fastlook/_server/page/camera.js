@@ -45,8 +45,8 @@ function grabFrame(longestSide) {
 }
 
 async function describeFrame(signal) {
-  const message = userMessage($("live-question").value, [grabFrame(LIVE_SIDE)], "low");
-  const progress = { text: "" };
+  const message = userMessage($("live-question").value, [{ url: grabFrame(LIVE_SIDE) }], "low");
+  const progress = { text: "", thoughts: "" };
   const showCaption = () => ($("caption").textContent = progress.text.trim());
   // Only the first caption streams. Later ones replace it whole, so that it does not flicker.
   const onChange = $("caption").textContent ? () => {} : showCaption;

@@ -1,133 +1,100 @@
-// The conversation. Text from the model, the user or a file's name is only ever set as textContent.
+// The conversation, and the composer that adds to it.
 
-let conversation = [];
+let turns = []; // of { text, files, answer }
 let running = null; // the AbortController of the answer in progress
 
 function refreshComposer() {
-  const question = $("question");
-  question.style.height = "auto";
-  question.style.height = `${question.scrollHeight}px`;
-  $("send").disabled = !question.value.trim() && !attached.length;
-  $("send").hidden = Boolean(running);
+  $("question").parentElement.dataset.text = $("question").value; // the style sizes the box by this copy
+  $("send").disabled = Boolean(running || filesBeingRead) || (!$("question").value.trim() && !attached.length);
   $("stop").hidden = !running;
   $("welcome").hidden = $("turns").childElementCount > 0;
 }
 
-// Keeps the end in view, unless the reader has scrolled away from it.
-function following(change) {
-  const scroller = $("scroller");
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
-}
-
-function addExchange(text, pictures) {
-  const exchange = $("exchange-template").content.firstElementChild.cloneNode(true);
-  const toEnd = () => ($("scroller").scrollTop = $("scroller").scrollHeight);
-  exchange.querySelector(".question p").textContent = text;
-  exchange.querySelector(".pictures").append(...pictures.map(previewOf));
-  exchange.addEventListener("load", toEnd, { capture: true }); // a picture takes its room late
-  exchange.setAttribute("aria-busy", true);
-  $("turns").append(exchange);
-  toEnd();
-  return exchange;
-}
-
-function showProgress(exchange, { text, firstMs, rate, usage, finishReason }) {
-  const figures = {
-    first: firstMs && formatTime(firstMs),
-    rate: rate && formatRate(rate),
-    tokens: usage?.completion_tokens.toLocaleString(),
-    cached: usage?.prompt_tokens_details.cached_tokens,
-    ending: { length: "reached the token limit", stopped: "stopped", failed: "cut short" }[finishReason],
-  };
-  exchange.querySelector(".answer").textContent = text.trimStart();
-  for (const chip of exchange.querySelectorAll("[data-figure]")) {
-    const value = figures[chip.dataset.figure];
-    chip.hidden = !value;
-    chip.firstElementChild.textContent = value ?? "";
-  }
-}
-
-function offerCopy(exchange, text) {
-  const button = exchange.querySelector(".copy");
-  const showIcon = (name) => button.querySelector("use").setAttribute("href", `#i-${name}`);
-  button.hidden = !navigator.clipboard;
-  button.onclick = async () => {
-    await navigator.clipboard.writeText(text.trim());
-    showIcon("check");
-    setTimeout(() => showIcon("copy"), 1500);
-  };
+// Messages are written anew each time, so that pictures sent earlier get today's detail setting.
+function messagesFor(allTurns, detail) {
+  return allTurns.flatMap(({ text, files, answer }) => [
+    userMessage(text, files, detail),
+    ...(answer === undefined ? [] : [{ role: "assistant", content: answer }]),
+  ]);
 }
 
 // A question that got no answer goes back into the composer, so that nothing is lost.
-function takeBack(exchange, text, pictures) {
-  exchange.remove();
+function takeBack({ text, files }) {
   $("question").value = [text, $("question").value].filter(Boolean).join("\n");
-  setAttached([...pictures, ...attached]);
+  setAttached([...files, ...attached]);
 }
 
-async function ask(text, pictures) {
-  const message = userMessage(text, pictures.map((picture) => picture.url), $("detail").value);
-  const exchange = addExchange(text, pictures);
-  const progress = { text: "" };
-  let frame = 0;
-  const draw = () => {
-    frame = 0;
-    following(() => showProgress(exchange, progress));
-  };
+async function ask(turn) {
+  const allTurns = [...turns, turn];
+  const detail = $("detail").value;
+  const request = requestFor(messagesFor(allTurns, detail));
+  const exchange = new Exchange(turn.text, turn.files, allTurns.some(({ files }) => files.length) && detail);
+  const { progress } = exchange;
   running = new AbortController();
   refreshComposer();
   try {
-    // Drawn once a frame, however fast the tokens come.
-    const onChange = () => (frame ||= requestAnimationFrame(draw));
-    await streamAnswer(requestFor([...conversation, message]), running.signal, progress, onChange);
+    await streamAnswer(request, running.signal, progress, () => exchange.drawSoon());
   } catch (error) {
     progress.finishReason = running.signal.aborted ? "stopped" : "failed";
     if (!running.signal.aborted) showNotice(error.message);
   }
   running = null;
-  if (!exchange.isConnected) return; // a new chat has begun
-  if (!progress.text && !progress.usage) return takeBack(exchange, text, pictures);
-  conversation.push(message, { role: "assistant", content: progress.text.trim() });
-  exchange.setAttribute("aria-busy", false);
-  following(() => offerCopy(exchange, progress.text));
-  draw();
+  if (!exchange.isShown) return; // a new chat has begun
+  if (progress.text || progress.thoughts || progress.usage) {
+    turns.push({ ...turn, answer: progress.text.trim() });
+    exchange.finish();
+  } else {
+    exchange.remove();
+    takeBack(turn);
+  }
 }
+
+// On a touch screen, focus would raise the keyboard over the answer.
+const isTouchScreen = () => matchMedia("(pointer: coarse)").matches;
+const focusQuestion = () => isTouchScreen() || $("question").focus();
 
 $("composer").oninput = refreshComposer;
 $("composer").onsubmit = async (event) => {
   event.preventDefault();
-  if (running || $("send").disabled) return;
-  const [text, pictures] = [$("question").value.trim() || "Describe this image.", attached];
+  if ($("send").disabled) return;
+  const turn = { text: $("question").value.trim() || "Describe this image.", files: attached };
   $("question").value = "";
   setAttached([]);
   showNotice("");
-  await ask(text, pictures);
+  focusQuestion();
+  await ask(turn);
   refreshComposer();
 };
 $("question").onkeydown = (event) => {
   // On a touch keyboard, Enter is the only way to start a new line.
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  if (matchMedia("(pointer: coarse)").matches) return;
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || isTouchScreen()) return;
   event.preventDefault();
   $("composer").requestSubmit();
 };
+
+const IDEAS = [...$("ideas").children].map((idea) => idea.textContent);
 for (const idea of $("ideas").children) {
+  // It takes the place of another suggestion, but goes after the user's own words, which it does not send.
   idea.onclick = () => {
-    $("question").value = idea.textContent;
+    const typed = $("question").value.split("\n").filter((line) => !IDEAS.includes(line)).join("\n").trimEnd();
+    $("question").value = [typed, idea.textContent].filter(Boolean).join("\n");
     refreshComposer();
-    attached.length ? $("composer").requestSubmit() : $("files").click();
+    if (!attached.length) $("files").click();
+    else if (typed) focusQuestion();
+    else $("composer").requestSubmit();
   };
 }
-$("stop").onclick = () => running?.abort();
-$("open-settings").onclick = () => $("settings").showModal();
+$("actions").onmousedown = (event) => event.preventDefault(); // the caret stays in the message
+$("stop").onclick = () => {
+  running?.abort();
+  focusQuestion();
+};
 $("new-chat").onclick = () => {
   running?.abort();
-  conversation = [];
+  turns = [];
   $("turns").replaceChildren();
   showNotice("");
   refreshComposer();
-  $("question").focus();
+  focusQuestion();
 };
 refreshComposer();

@@ -1,27 +1,29 @@
-// Images waiting to be sent: picked, dropped, pasted or photographed.
+// Pictures and PDFs waiting to be sent: picked, dropped, pasted or photographed.
 
 let attached = []; // of { name, url }, where url is a data URL of the file's own bytes
+let filesBeingRead = 0;
 
 // A format that the browser cannot draw, such as HEIC or TIFF, is shown by its name.
 function previewOf({ name, url }) {
   const image = Object.assign(new Image(), { src: url, alt: name, title: name });
-  const label = Object.assign(document.createElement("span"), { className: "file-name", textContent: name });
+  const label = $("file-template").content.firstElementChild.cloneNode(true);
+  label.title = label.lastElementChild.textContent = name;
   image.onerror = () => image.replaceWith(label);
   return image;
 }
 
-function setAttached(pictures) {
-  attached = pictures;
-  const tiles = pictures.map((picture) => {
+function setAttached(files) {
+  attached = files;
+  const tiles = files.map((file) => {
     const tile = $("attachment-template").content.firstElementChild.cloneNode(true);
     const remove = tile.querySelector("button");
-    remove.setAttribute("aria-label", `Remove ${picture.name}`);
-    remove.onclick = () => setAttached(attached.filter((other) => other !== picture));
-    tile.prepend(previewOf(picture));
+    remove.setAttribute("aria-label", `Remove ${file.name}`);
+    remove.onclick = () => setAttached(attached.filter((other) => other !== file));
+    tile.prepend(previewOf(file));
     return tile;
   });
   $("tray").replaceChildren(...tiles);
-  $("composer").dispatchEvent(new Event("input"));
+  refreshComposer();
 }
 
 function readAsDataUrl(file) {
@@ -36,19 +38,25 @@ function readAsDataUrl(file) {
 async function attachFiles(files) {
   showNotice("");
   if (document.body.classList.contains("blind")) return showNotice("This model reads only text.");
+  const problems = [];
+  filesBeingRead += 1; // a question must not leave without them
+  refreshComposer();
   for (const file of files) {
     // Browsers give no type to formats they do not know, so the server judges those.
     if (file.type && !/^image\/|^application\/(pdf|octet-stream)$/.test(file.type)) {
-      showNotice(`${file.name} is not an image.`);
+      problems.push(`${file.name} is not an image or a PDF.`);
       continue;
     }
     try {
       const url = await readAsDataUrl(file);
       setAttached([...attached, { name: file.name, url }]);
     } catch {
-      showNotice(`${file.name} cannot be read.`);
+      problems.push(`${file.name} cannot be read.`);
     }
   }
+  filesBeingRead -= 1;
+  refreshComposer();
+  showNotice(problems.join(" "));
   $("question").focus();
 }
 
@@ -59,9 +67,13 @@ $("files").onchange = () => {
 };
 
 document.addEventListener("paste", (event) => {
-  if (!event.clipboardData.files.length) return;
-  event.preventDefault();
-  attachFiles([...event.clipboardData.files]);
+  const files = [...event.clipboardData.files];
+  if (!files.length || document.querySelector("dialog[open]")) return;
+  // A file manager puts the files' names or paths beside them, which nobody means to paste.
+  const lines = event.clipboardData.getData("text/plain").split(/[\r\n]+/).filter(Boolean);
+  if (lines.every((line) => files.some(({ name }) => line.split(/[\\/]/).pop() === name))) event.preventDefault();
+  else $("question").focus(); // the browser then pastes the text there
+  attachFiles(files);
 });
 
 let dragDepth = 0;
