@@ -42,7 +42,9 @@ class PictureReader:
         self._recent: OrderedDict[bytes, _Entry] = OrderedDict()
         self._bytes = 0
 
-    def read(self, source: ImageSource) -> Picture:
+    def read(self, source: ImageSource | Picture) -> Picture:
+        if isinstance(source, Picture):
+            return source
         gathered = gather(source, self._limits)
         if isinstance(gathered, Encoded):
             return self._read_encoded(gathered)
