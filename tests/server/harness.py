@@ -84,6 +84,13 @@ def picture(seed=0, size=(48, 40), kind="PNG"):
     return file.getvalue()
 
 
+def document(pages, kind="PDF"):
+    first, *rest = (Image.open(io.BytesIO(picture(seed))) for seed in range(pages))
+    file = io.BytesIO()
+    first.save(file, kind, save_all=True, append_images=rest, resolution=200)
+    return file.getvalue()
+
+
 def data_url(data, label="image/png"):
     return f"data:{label};base64,{base64.b64encode(data).decode()}"
 

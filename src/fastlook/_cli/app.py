@@ -42,7 +42,7 @@ def _root(
 app.command()(ask)
 app.command()(chat)
 app.command(cls=BatchCommand)(batch)
-app.command()(serve)
+app.command(context_settings={"auto_envvar_prefix": "FASTLOOK"})(serve)
 app.command()(speak)
 app.command()(quantize)
 app.command("eval")(evaluate)

@@ -5,14 +5,13 @@ import os
 import re
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 import fastlook
 from fastlook._cli.flags import with_load_flags
 from fastlook._cli.speak import read_voice
-from fastlook._cli.terminal import print_note
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._server.settings import Settings
 
@@ -39,9 +38,20 @@ def serve(
     allow_image_urls: Annotated[
         bool, typer.Option("--allow-image-urls", help="Fetch images from public http and https URLs.")
     ] = False,
+    served_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name in responses. Default: its own.")
+    ] = None,
+    log_format: Annotated[
+        Literal["text", "json"], typer.Option(help="How each request's line on stderr is written.")
+    ] = "text",
     max_queue: Annotated[
-        int, typer.Option(metavar="N", min=1, help="Most answers waiting or running. More get status 429.")
-    ] = Settings.max_queue,
+        int | None,
+        typer.Option(metavar="N", min=1, help="Most answers waiting or running. More get status 429."),
+    ] = None,
+    max_queue_bytes: Annotated[
+        int,
+        typer.Option(metavar="N", min=1, help="Memory for bodies and decoded pictures. More requests wait."),
+    ] = Settings.max_queue_bytes,
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="Largest request. Larger ones get status 413.")
     ] = Settings.max_body_bytes,
@@ -53,27 +63,31 @@ def serve(
 ) -> None:
     """Serve the OpenAI protocol, and a page to try the model in."""
     from fastlook._server.app import create_app
-    from fastlook._server.listener import exposure_warning, listen, serve_until_stopped, url_of
+    from fastlook._server.listener import answering, exposure_warning, listen, raise_file_limit, url_of
+    from fastlook._server.log import logger, logging_to_stderr
 
     settings = Settings(
         api_key=_checked_key(api_key),
         allow_origins=tuple(map(_checked_origin, allow_origin or ())),
         allow_hosts=(host, *map(_checked_host, allow_host or ())),
         allow_image_urls=allow_image_urls,
+        served_name=served_name,
         max_queue=max_queue,
+        max_queue_bytes=max_queue_bytes,
         max_body_bytes=max_body_bytes,
     )
     voices = {file.stem: read_voice(file) for file in voice or ()}
     if len(voices) < len(voice or ()):
         raise InputError("A voice is named after its file, and two of --voice have the same name.", "voice")
-    with listen(host, port) as listener:
+    raise_file_limit()
+    with logging_to_stderr(log_format), listen(host, port) as listener:
         if warning := exposure_warning(listener.getsockname()[0], settings.api_key):
             warnings.warn(warning, FastlookWarning, stacklevel=1)
-        with fastlook.load(**loading) as model:
+        with answering(listener, settings) as serve_app, fastlook.load(**loading) as model:
             app, url = create_app(model, settings, voices=voices), url_of(listener)
             gc.freeze()  # otherwise a full collection walks all of torch's objects in the middle of an answer
-            ready = f"Serving {model.name} at {url} (OpenAI base URL: {url}/v1)"
-            serve_until_stopped(app, listener, lambda: print_note(ready))
+            ready = f"Serving {served_name or model.name} at {url} (OpenAI base URL: {url}/v1)"
+            serve_app(app, lambda: logger.info(ready))
 
 
 def _checked_key(key: str | None) -> str | None:

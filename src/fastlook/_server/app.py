@@ -7,15 +7,13 @@ from typing import TYPE_CHECKING, Any
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route
 
 from fastlook._server.admission import Admission
-from fastlook._server.completions import CompletionEndpoint
+from fastlook._server.attachments import AttachmentLoader
+from fastlook._server.endpoints import CompletionEndpoint, Endpoint, Served
 from fastlook._server.errors import ApiError, engine_stopped
 from fastlook._server.fetcher import ImageFetcher
-from fastlook._server.gate import Gate
-from fastlook._server.images import ImageLoader
 from fastlook._server.metrics import Metrics
 from fastlook._server.page import assemble_page
 from fastlook._server.protocol.chat import plan_chat
@@ -36,39 +34,30 @@ def create_app(
     fetcher: ImageFetcher | None = None,
     voices: Mapping[str, "Voice"] | None = None,
 ) -> FastAPI:
-    """An ASGI app that serves `model`. The caller still owns the model, and closes it."""
+    """The routes of `model`, for a `Front` to guard. The caller still owns the model, and closes it."""
     settings = settings or Settings()
-    admission = Admission(settings.max_queue)
-    metrics = Metrics(model, lambda: admission.taken)
+    admission = Admission(settings)
     fetcher = (fetcher or ImageFetcher()) if settings.allow_image_urls else None
-    images = ImageLoader(model.limits, fetcher, settings.max_body_bytes)
-
+    attachments = AttachmentLoader(model, admission.pixels, fetcher, settings.max_body_bytes)
+    served = Served(model, settings, admission, attachments, Metrics(model, admission))
+    endpoints: dict[str, Endpoint] = {
+        "/v1/chat/completions": CompletionEndpoint(served, plan_chat),
+        "/v1/completions": CompletionEndpoint(served, plan_text),
+        SPEECH_ROUTE: SpeechEndpoint(served, voices or {}),
+    }
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    for path, plan in (("/v1/chat/completions", plan_chat), ("/v1/completions", plan_text)):
-        endpoint = CompletionEndpoint(path, plan, model, settings, admission, images, metrics)
-        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
-    speech = SpeechEndpoint(model, voices or {}, settings, admission, metrics)
-    app.router.routes.append(Route(SPEECH_ROUTE, speech, methods=["POST"]))
-    _add_information_routes(app, model, metrics)
+    app.state.settings = settings
+    app.router.routes.extend(Route(path, each, methods=["POST"]) for path, each in endpoints.items())
+    _add_information_routes(app, model, settings.served_name or model.name, served.metrics)
     app.add_exception_handler(ApiError, _show_error)
     app.add_exception_handler(HTTPException, _show_error)
-    app.add_middleware(Gate, settings=settings)
-    if settings.allow_origins:
-        # Outside the gate: a preflight carries no key, and an allowed page may read why it was refused.
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.allow_origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-            expose_headers=["Retry-After"],
-        )
     return app
 
 
-def _add_information_routes(app: FastAPI, model: "Model", metrics: Metrics) -> None:
+def _add_information_routes(app: FastAPI, model: "Model", served_name: str, metrics: Metrics) -> None:
     page, page_headers = assemble_page()
     card = {
-        "id": model.name,
+        "id": served_name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "fastlook",
@@ -81,6 +70,7 @@ def _add_information_routes(app: FastAPI, model: "Model", metrics: Metrics) -> N
     async def show_page() -> Response:
         return Response(page, headers=page_headers, media_type="text/html")
 
+    @app.api_route("/ready", methods=["GET", "HEAD"])
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def check_health() -> dict[str, str]:
         if not model.stats().healthy:
@@ -97,9 +87,9 @@ def _add_information_routes(app: FastAPI, model: "Model", metrics: Metrics) -> N
 
     @app.get("/v1/models/{name:path}")
     async def show_model(name: str) -> dict[str, Any]:
-        if name != model.name:
+        if name != served_name:
             raise ApiError(
-                404, f"This server has only {model.name!r}.", param="model", code="model_not_found"
+                404, f"This server has only {served_name!r}.", param="model", code="model_not_found"
             )
         return card
 
@@ -111,4 +101,4 @@ async def _show_error(request: Request, error: Exception) -> Response:
         )
         error = ApiError(error.status_code, message, headers=error.headers)
     assert isinstance(error, ApiError)
-    return error.response()
+    return error.response(request.scope["path"])

@@ -1,7 +1,7 @@
 """One HTTP exchange, straight on ASGI, so that nothing stands between a token and the socket."""
 
 import asyncio
-from collections.abc import Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
@@ -9,9 +9,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from fastlook._server.errors import ApiError
+from fastlook._server.log import record_of
 
 T = TypeVar("T")
 
+_LONG_COPY = 4 * 2**20
 _EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -28,12 +30,19 @@ class Connection:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self.streaming = False
+        self._body = b""
+        self.path: str = scope["path"]
+        self.record = record_of(scope)
+        self._failure_events: Callable[[ApiError], bytes] | None = None
 
-    async def read_body(self, max_bytes: int, timeout_s: float) -> bytes:
+    def expected_size(self, max_bytes: int) -> int:
         declared = Headers(scope=self._scope).get("content-length", "")
         if declared.isdecimal() and int(declared) > max_bytes:
             raise _too_large(max_bytes)
+        return int(declared) if declared.isdecimal() else max_bytes
+
+    async def read_body(self, max_bytes: int, timeout_s: float) -> int:
+        """Returns the size of what `take_body` will give."""
         chunks, size, more = [], 0, True
         while more:
             try:
@@ -48,7 +57,13 @@ class Connection:
             if size > max_bytes:
                 raise _too_large(max_bytes)
             more = message.get("more_body", False)
-        return b"".join(chunks)
+        is_slow = size > _LONG_COPY
+        self._body = await asyncio.to_thread(b"".join, chunks) if is_slow else b"".join(chunks)
+        return size
+
+    def take_body(self) -> bytes:
+        body, self._body = self._body, b""
+        return body
 
     async def while_connected(self, work: Coroutine[Any, Any, T]) -> T:
         """Run `work`, and cancel it if the client leaves. Call this after `read_body`."""
@@ -68,8 +83,16 @@ class Connection:
     async def respond(self, response: Response) -> None:
         await response(self._scope, self._receive, self._send)
 
-    async def start_events(self) -> None:
-        self.streaming = True
+    async def fail(self, error: ApiError) -> None:
+        self.record.status, self.record.error = error.status, error.code
+        if self._failure_events:
+            await self.send_events(self._failure_events(error), last=True)
+        else:
+            await self.respond(error.response(self.path))
+
+    async def start_events(self, failure_events: Callable[[ApiError], bytes]) -> None:
+        """From here on the status is 200, and a failure can only be told in events."""
+        self._failure_events = failure_events
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
 
     async def send_events(self, data: bytes, *, last: bool = False) -> None:

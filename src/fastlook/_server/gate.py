@@ -11,7 +11,7 @@ from fastlook._server.errors import ApiError
 from fastlook._server.settings import Settings
 
 # Everything else needs the key, so that a new route starts out guarded.
-_OPEN_PATHS = frozenset({"/", "/health", "/metrics"})
+_OPEN_PATHS = frozenset({"/", "/health", "/ready", "/version", "/metrics"})
 
 
 class Gate:
@@ -25,7 +25,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        await (refusal.response(scope["path"]) if refusal else self._app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> ApiError | None:
         headers = Headers(scope=scope)
@@ -36,7 +36,7 @@ class Gate:
         if origin is not None and not self._is_allowed_origin(origin, host):
             remedy = "Start the server with --allow-origin ORIGIN."
             return ApiError(403, f"Pages from {origin!r} are refused. {remedy}", code="foreign_origin")
-        if scope["path"] not in _OPEN_PATHS and not self._has_key(headers.get("authorization", "")):
+        if scope["path"] not in _OPEN_PATHS and not self._has_key(headers):
             return ApiError(
                 401,
                 "The API key is missing or wrong. Send the header 'Authorization: Bearer KEY'.",
@@ -61,8 +61,9 @@ class Gate:
         own = (f"http://{host.lower()}", f"https://{host.lower()}")  # https: behind a proxy
         return origin in own or origin in self._origins or "*" in self._origins
 
-    def _has_key(self, authorization: str) -> bool:
+    def _has_key(self, headers: Headers) -> bool:
         if self._key is None:
             return True
-        scheme, _, key = authorization.partition(" ")
-        return scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._key)
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))  # Anthropic's
+        return any(hmac.compare_digest(key.strip().encode("latin-1"), self._key) for key in offered)

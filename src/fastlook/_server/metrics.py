@@ -1,16 +1,17 @@
 """Prometheus metrics."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from fastlook._server.admission import Admission
+
 if TYPE_CHECKING:
     from fastlook import Model, Timings
 
-CLIENT_CLOSED = 499  # nginx's status for it; no client ever sees it
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _TOKENS_PER_SECOND = (1, 5, 10, 25, 50, 100, 150, 200, 300, 400, 600, 800, 1200, 2000)
 
@@ -46,12 +47,15 @@ class _EngineCollector(Collector):
 class Metrics:
     """One server's metrics, in a registry of their own."""
 
-    def __init__(self, model: "Model", queue_length: Callable[[], int]) -> None:
+    def __init__(self, model: "Model", admission: Admission) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(model))
         ProcessCollector(registry=registry)
         Gauge("fastlook_queue_length", "Places taken in the queue", registry=registry).set_function(
-            queue_length
+            lambda: admission.places
+        )
+        Gauge("fastlook_queue_bytes", "Bytes of bodies and decoded pictures", registry=registry).set_function(
+            lambda: admission.bodies.used + admission.pixels.used
         )
         self._requests = Counter(
             "fastlook_requests", "Completion requests by outcome", ["route", "status"], registry=registry
@@ -69,7 +73,7 @@ class Metrics:
     def count_request(self, route: str, status: int) -> None:
         self._requests.labels(route, str(status)).inc()
 
-    def observe_answer(self, timings: "Timings") -> None:
-        self._first_token.observe(timings.ttft_ms / 1000)
+    def observe_answer(self, timings: "Timings", waited_s: float) -> None:
+        self._first_token.observe(waited_s + timings.ttft_ms / 1000)
         if timings.decode_tok_s:
             self._rate.observe(timings.decode_tok_s)

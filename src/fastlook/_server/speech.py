@@ -7,18 +7,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import BeforeValidator, ValidationError
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from fastlook._errors import InputError
-from fastlook._server.admission import Admission
-from fastlook._server.connection import Connection, DisconnectedError
-from fastlook._server.errors import as_api_error, engine_stopped, logger
-from fastlook._server.metrics import CLIENT_CLOSED, Metrics
+from fastlook._server.connection import Connection
+from fastlook._server.endpoints import Endpoint, Served
+from fastlook._server.log import logger
 from fastlook._server.protocol.requests import Fields
-from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
-    from fastlook import Model
     from fastlook._speech.model import SpeechModel, Voice
 
 ROUTE = "/v1/audio/speech"
@@ -67,48 +63,28 @@ def _read_request(body: bytes) -> SpeechRequest:
     return request
 
 
-class SpeechEndpoint:
-    """An ASGI endpoint. A text model has it too, to say why it cannot speak."""
+class SpeechEndpoint(Endpoint):
+    """A text model has it too, to say why it cannot speak."""
 
-    def __init__(
-        self,
-        model: "Model",
-        voices: Mapping[str, "Voice"],
-        settings: Settings,
-        admission: Admission,
-        metrics: Metrics,
-    ) -> None:
-        self._model = cast("SpeechModel", model)
-        self._speaks = hasattr(model, "_start_speaking")
+    def __init__(self, served: Served, voices: Mapping[str, "Voice"]) -> None:
+        super().__init__(served)
+        self._model = cast("SpeechModel", served.model)
+        self._speaks = hasattr(self._model, "_start_speaking")
         if voices and not self._speaks:
-            raise InputError(f"--voice needs a speech model, and {model.name} is not one.", "voice")
+            raise InputError(f"--voice needs a speech model, and {self._model.name} is not one.", "voice")
         self._voices = {name: self._model._encode_voice(voice) for name, voice in voices.items()}
-        self._settings, self._admission, self._metrics = settings, admission, metrics
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = Connection(scope, receive, send)
+    async def answer(self, connection: Connection) -> None:
+        body = connection.take_body()
+        if not self._speaks:
+            raise InputError(f"{self._model.name} cannot speak. Serve a Higgs Audio v2 model.", "model")
+        if len(body) > _MOST_BODY_BYTES:
+            raise InputError("The request is too long to speak. Send a few sentences at a time.", "input")
         try:
-            response = await self._serve(connection)
-        except DisconnectedError:
-            self._metrics.count_request(ROUTE, CLIENT_CLOSED)
-            return
-        except (Exception, asyncio.CancelledError) as error:
-            if isinstance(error, InputError):
-                error.param = _FIELD_OF.get(error.param or "", error.param)
-            response = as_api_error(error, healthy=self._model.stats().healthy).response()
-        self._metrics.count_request(ROUTE, response.status_code)
-        await connection.respond(response)
-
-    async def _serve(self, connection: Connection) -> Response:
-        with self._admission.hold(1):
-            if not self._model.stats().healthy:
-                raise engine_stopped()
-            body = await connection.read_body(self._settings.max_body_bytes, self._settings.body_timeout_s)
-            if not self._speaks:
-                raise InputError(f"{self._model.name} cannot speak. Serve a Higgs Audio v2 model.", "model")
-            if len(body) > _MOST_BODY_BYTES:
-                raise InputError("The request is too long to speak. Send a few sentences at a time.", "input")
-            return await connection.while_connected(self._speak(_read_request(body)))
+            await connection.respond(await connection.while_connected(self._speak(_read_request(body))))
+        except InputError as error:
+            error.param = _FIELD_OF.get(error.param or "", error.param)
+            raise
 
     async def _speak(self, request: SpeechRequest) -> Response:
         from fastlook._speech.audio_files import MEDIA_TYPES, encode_sound

@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING, Any
 
 from fastlook._errors import InputError
 from fastlook._server.protocol.calls import CallReader, Part
-from fastlook._server.protocol.completion import Choice, Completion
+from fastlook._server.protocol.completion import Attachment, Choice, Completion, common_options, for_choice
 from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
-from fastlook._server.protocol.messages import rebuild_messages
-from fastlook._server.protocol.options import common_options, for_choice
-from fastlook._server.protocol.requests import ChatRequest
+from fastlook._server.protocol.requests import ChatRequest, ContentPart, Message
 from fastlook._server.protocol.tools import offer_tools
+from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
     from fastlook import Answer, Model, Piece, TokenLogprob
 
 
-def plan_chat(body: bytes, model: "Model") -> Completion:
-    request = ChatRequest.read(body)
+def plan_chat(fields: dict[str, Any], model: "Model", settings: Settings) -> Completion:
+    request = ChatRequest.read(fields)
     if request.top_logprobs and not request.logprobs:
         raise InputError("top_logprobs needs logprobs to be true.", "top_logprobs")
-    messages, links = rebuild_messages(request.messages)
+    attachments: list[Attachment] = []
+    messages = [_message(each, f"messages[{i}]", attachments) for i, each in enumerate(request.messages)]
     options = common_options(request)
     options["max_tokens"] = request.max_completion_tokens or request.max_tokens
     options["logprobs"] = request.top_logprobs if request.logprobs else None
@@ -30,16 +30,55 @@ def plan_chat(body: bytes, model: "Model") -> Completion:
     new_reader = offer_tools(request, messages, options, template_has_tools=model.supports_tools)
 
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
-    envelope = Envelope(request, model.name, id_prefix="chatcmpl", kind=kind)
-    choices = [
-        Choice(
-            messages, for_choice(options, i), ChatWriter(envelope, i, new_reader() if new_reader else None)
-        )
-        for i in range(request.n)
+    envelope = Envelope(request, settings.served_name or model.name, id_prefix="chatcmpl", kind=kind)
+    envelope.choices = [
+        ChatWriter(envelope, i, new_reader() if new_reader else None) for i in range(request.n)
     ]
+    choices = [Choice(messages, for_choice(options, i)) for i in range(request.n)]
     schema_field = "tools" if new_reader and request.tool_choice.type != "auto" else "response_format"
-    fields = {"prompt": "messages", "images": "messages", "json_schema": schema_field}
-    return Completion(choices, links, request.stream, envelope, fields)
+    names = {"prompt": "messages", "images": "messages", "json_schema": schema_field}
+    return Completion(choices, attachments, request.stream, envelope, names, request.n)
+
+
+def _message(message: Message, where: str, attachments: list[Attachment]) -> dict[str, Any]:
+    """The library opens any path or URL in a message, so each is written anew from known fields."""
+    if message.content is None and message.role != "assistant":
+        raise InputError(f"{where}.content is missing.", f"{where}.content")
+    parts = [
+        _part(part, f"{where}.content[{i}]", attachments) for i, part in enumerate(message.content or ())
+    ]
+    return {
+        "role": message.role,
+        "content": parts or "",
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "tool_calls": [call.model_dump() for call in message.tool_calls],
+    }
+
+
+def _part(part: ContentPart, where: str, attachments: list[Attachment]) -> dict[str, Any]:
+    if part.type in ("text", "refusal"):
+        text = part.text if part.type == "text" else part.refusal
+        if text is None:
+            raise InputError(f"{where}.{part.type} is missing.", f"{where}.{part.type}")
+        return {"type": "text", "text": text}
+    if part.type == "file":
+        if not part.file or not part.file.file_data:
+            raise InputError(
+                f"{where} has no file_data. The server stores no files, so send its bytes.", where
+            )
+        attachments.append(Attachment(as_data_url(part.file.file_data), where))
+        return {"type": "image", "detail": part.file.detail}
+    url = part.image_url.url if part.image_url else part.image or part.url
+    if not url:
+        raise InputError(f"{where} has no image. Put a data URL in image_url.url.", where)
+    attachments.append(Attachment(url, where))
+    return {"type": "image", "detail": part.image_url.detail if part.image_url else None}
+
+
+def as_data_url(data: str) -> str:
+    """Clients send a file either so or as bare base64."""
+    return data if data[:5].lower() == "data:" else f"data:;base64,{data}"
 
 
 class ChatWriter:

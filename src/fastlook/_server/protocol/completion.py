@@ -1,47 +1,128 @@
 """A request, translated for the model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from fastlook._engine.options import Options
-from fastlook._server.protocol.envelope import Envelope
+from fastlook._errors import InputError
+from fastlook._server.errors import ApiError
+from fastlook._server.protocol.requests import CommonRequest, ResponseFormat
+from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
-    from fastlook import Answer, Piece
+    from fastlook import Answer, Model, Piece
 
 
-@dataclass(frozen=True)
-class ImageLink:
-    """An image as the client named it. The prompt holds only an empty place for it."""
+@dataclass(frozen=True, eq=False)
+class Attachment:
+    """A picture or a file as the client named it. The prompt holds only an empty place for it."""
 
     url: str
     param: str  # where it was in the request
-
-
-class ChoiceWriter(Protocol):
-    """Writes one answer, either as events (opening, pieces, closing) or whole."""
-
-    def opening(self) -> bytes: ...
-
-    def piece(self, piece: "Piece") -> bytes: ...
-
-    def closing(self, answer: "Answer") -> bytes: ...
-
-    def whole(self, answer: "Answer") -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
 class Choice:
     prompt: str | list[dict[str, Any]]
     options: Options
-    writer: ChoiceWriter
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Writer(Protocol):
+    """Writes a response, either whole or as events. `index` is a choice's."""
+
+    def opening(self, index: int) -> bytes: ...
+
+    def piece(self, index: int, piece: "Piece") -> bytes: ...
+
+    def closing(self, index: int, answer: "Answer") -> bytes: ...
+
+    def ending(self, usage: Usage) -> bytes: ...
+
+    def failure(self, error: ApiError) -> bytes: ...
+
+    def whole(self, answers: Sequence["Answer"], usage: Usage) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
 class Completion:
     choices: Sequence[Choice]
-    images: Sequence[ImageLink]
+    attachments: Sequence[Attachment]
     stream: bool
-    envelope: Envelope
+    writer: Writer
     fields: Mapping[str, str]  # the request's names for the library's arguments, where they differ
+    answers_per_prompt: int = 1
+
+    def make_room(self, pages: Sequence[int]) -> None:
+        """Gives each attachment as many places in the messages, which all choices share, as it has pages."""
+        counts = iter(pages)
+        for message in self.choices[0].prompt:
+            if isinstance(message, dict) and isinstance(parts := message["content"], list):
+                message["content"] = [
+                    part for part in parts for _ in range(next(counts) if part["type"] == "image" else 1)
+                ]
+
+    def usage(self, answers: Sequence["Answer"]) -> Usage:
+        """A prompt counts once however many answers it gets, and they are not each other's cache."""
+        n = self.answers_per_prompt
+        groups = [answers[start : start + n] for start in range(0, len(answers), n)]
+        return Usage(
+            prompt_tokens=sum(group[0].prompt_tokens for group in groups),
+            cached_tokens=sum(min(answer.cached_tokens for answer in group) for group in groups),
+            completion_tokens=sum(len(answer.token_ids) for answer in answers),
+        )
+
+
+Plan = Callable[[dict[str, Any], "Model", Settings], Completion]
+
+
+def common_options(request: CommonRequest) -> Options:
+    return Options(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        top_k=0 if request.top_k == -1 else request.top_k,  # other servers' way to say "every token"
+        top_p=request.top_p,
+        min_p=request.min_p,
+        repetition_penalty=request.repetition_penalty,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        logit_bias=_logit_bias(request.logit_bias),
+        seed=request.seed,
+        stop=[text for text in request.stop or () if text] or None,
+        ignore_eos=request.ignore_eos,
+        json_schema=_schema(request.response_format),
+        regex=request.regex,
+        choices=request.choices,
+    )
+
+
+def for_choice(options: Options, index: int) -> Options:
+    """Each of a prompt's `n` answers needs its own seed, or all would be the same."""
+    seed = options.get("seed")
+    return options if seed is None else {**options, "seed": (seed + index) % 2**63}
+
+
+def _logit_bias(bias: dict[str, float] | None) -> dict[int, float] | None:
+    if not bias:
+        return None
+    try:
+        return {int(token): value for token, value in bias.items()}
+    except ValueError:
+        raise InputError("The keys of logit_bias must be token ids.", "logit_bias") from None
+
+
+def _schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
+    if wanted is None or wanted.type == "text":
+        return None
+    if wanted.type == "json_object":
+        return {"type": "object"}
+    if wanted.json_schema is None:
+        raise InputError("response_format of type json_schema needs json_schema.schema.", "response_format")
+    return wanted.json_schema.definition

@@ -1,15 +1,17 @@
-"""What surrounds the choices of a response: its id, its usage and the framing of events."""
+"""What surrounds the choices of a completion: its id, its usage and the framing of events."""
 
 import json
 import secrets
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
+from fastlook._server.errors import ApiError
+from fastlook._server.protocol.completion import Usage
 from fastlook._server.protocol.requests import CommonRequest
 
 if TYPE_CHECKING:
-    from fastlook import Answer
+    from fastlook import Answer, Piece
 
 DONE = b"data: [DONE]\n\n"
 TEXT_SLOT = "\0"  # stands for the text in `Envelope.template`
@@ -34,9 +36,23 @@ class TextTemplate:
         return self._head + json.dumps(text).encode() + self._tail
 
 
+class ChoiceWriter(Protocol):
+    """Writes one answer, either as events (opening, pieces, closing) or whole."""
+
+    def opening(self) -> bytes: ...
+
+    def piece(self, piece: "Piece") -> bytes: ...
+
+    def closing(self, answer: "Answer") -> bytes: ...
+
+    def whole(self, answer: "Answer") -> dict[str, Any]: ...
+
+
 class Envelope:
+    """The `Writer` of chat and text completions."""
+
     def __init__(self, request: CommonRequest, model_name: str, *, id_prefix: str, kind: str) -> None:
-        self._answers_per_prompt = request.n
+        self.choices: list[ChoiceWriter] = []
         self._include_usage = request.stream and request.stream_options.include_usage
         self._fields: dict[str, Any] = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
@@ -53,20 +69,30 @@ class Envelope:
     def template(self, choice: dict[str, Any]) -> TextTemplate:
         return TextTemplate(self.chunk(choice))
 
-    def last_events(self, answers: Sequence["Answer"]) -> bytes:
-        return event(self.whole([], answers)) + DONE if self._include_usage else DONE
+    def opening(self, index: int) -> bytes:
+        return self.choices[index].opening()
 
-    def whole(self, choices: list[dict[str, Any]], answers: Sequence["Answer"]) -> dict[str, Any]:
-        # A prompt counts once however many answers it gets, and they do not count as each other's cache.
-        n = self._answers_per_prompt
-        groups = [answers[start : start + n] for start in range(0, len(answers), n)]
-        prompt = sum(group[0].prompt_tokens for group in groups)
-        cached = sum(min(answer.cached_tokens for answer in group) for group in groups)
-        completion = sum(len(answer.token_ids) for answer in answers)
-        usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": cached},
+    def piece(self, index: int, piece: "Piece") -> bytes:
+        return self.choices[index].piece(piece)
+
+    def closing(self, index: int, answer: "Answer") -> bytes:
+        return self.choices[index].closing(answer)
+
+    def ending(self, usage: Usage) -> bytes:
+        return event(self._with_usage([], usage)) + DONE if self._include_usage else DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(error.body()) + DONE
+
+    def whole(self, answers: Sequence["Answer"], usage: Usage) -> dict[str, Any]:
+        choices = [choice.whole(answer) for choice, answer in zip(self.choices, answers, strict=True)]
+        return self._with_usage(choices, usage)
+
+    def _with_usage(self, choices: list[dict[str, Any]], usage: Usage) -> dict[str, Any]:
+        counts = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
-        return {**self._fields, "choices": choices, "usage": usage}
+        return {**self._fields, "choices": choices, "usage": counts}

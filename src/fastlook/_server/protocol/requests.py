@@ -3,9 +3,10 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
-from pydantic_core import from_json
 
 from fastlook._errors import InputError, LimitError
+
+Detail = Literal["auto", "low", "high", "original"]
 
 _MOST_ITEMS = 20_000
 # Fields of OpenAI's that cannot be honoured: the values that ask for nothing, and the reason.
@@ -73,11 +74,18 @@ class Fields(BaseModel):
 
 class ImageUrl(Fields):
     url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: Detail = "auto"
 
 
-class Part(Fields):
-    type: Literal["text", "refusal", "image_url", "image"]
+class File(Fields):
+    file_data: str | None = None
+    filename: str | None = None
+    detail: Detail = "auto"
+
+
+class ContentPart(Fields):
+    type: Literal["text", "refusal", "image_url", "image", "file"]
+    file: File | None = None
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
@@ -97,7 +105,7 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] | None = None
+    content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] | None = None
     tool_calls: list[ToolCall] = []
     tool_call_id: str | None = None
     name: str | None = None
@@ -154,13 +162,7 @@ class CommonRequest(Fields):
     choices: list[str] | None = None
 
     @classmethod
-    def read(cls, body: bytes) -> Self:
-        try:
-            data = from_json(body, allow_inf_nan=False)
-        except ValueError as error:
-            raise InputError(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(data, dict):
-            raise InputError("The body must be a JSON object.")
+    def read(cls, data: dict[str, Any]) -> Self:
         for name, (harmless, reason) in _UNSUPPORTED.items():
             if data.get(name) is not None and data[name] not in harmless:
                 raise InputError(f"{name} is not supported. {reason}", name)

@@ -4,30 +4,29 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastlook._errors import InputError
-from fastlook._server.protocol.completion import Choice, Completion
+from fastlook._server.protocol.completion import Choice, Completion, common_options, for_choice
 from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
-from fastlook._server.protocol.options import common_options, for_choice
 from fastlook._server.protocol.requests import TextRequest
+from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
     from fastlook import Answer, Model, Piece, TokenLogprob
 
 
-def plan_text(body: bytes, model: "Model") -> Completion:
-    request = TextRequest.read(body)
+def plan_text(fields: dict[str, Any], model: "Model", settings: Settings) -> Completion:
+    request = TextRequest.read(fields)
     if request.echo and request.logprobs is not None:
         raise InputError("echo cannot be used with logprobs, since prompt tokens are not scored.", "echo")
     options = common_options(request)
     options.update({"raw": True, "logprobs": request.logprobs})
-    envelope = Envelope(request, model.name, id_prefix="cmpl", kind="text_completion")
+    envelope = Envelope(request, settings.served_name or model.name, id_prefix="cmpl", kind="text_completion")
     choices: list[Choice] = []
     for prompt in request.prompt:
         for index in range(request.n):
-            writer = TextWriter(envelope, len(choices), prompt, echo=request.echo)
-            choices.append(Choice(prompt, for_choice(options, index), writer))
-    return Completion(
-        choices, (), request.stream, envelope, {"images": "prompt", "json_schema": "response_format"}
-    )
+            envelope.choices.append(TextWriter(envelope, len(choices), prompt, echo=request.echo))
+            choices.append(Choice(prompt, for_choice(options, index)))
+    names = {"images": "prompt", "json_schema": "response_format"}
+    return Completion(choices, (), request.stream, envelope, names, request.n)
 
 
 class TextWriter:

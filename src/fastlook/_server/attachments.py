@@ -1,0 +1,157 @@
+"""A request's pictures and files, as decoded pages. A client's string never reaches the model."""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
+
+from fastlook._errors import InputError, LimitError
+from fastlook._media.cache import PictureReader
+from fastlook._media.document import Document
+from fastlook._media.picture import Picture
+from fastlook._media.reader import open_document
+from fastlook._server.admission import Budget
+from fastlook._server.connection import run_together
+from fastlook._server.errors import ApiError
+from fastlook._server.fetcher import ImageFetcher
+from fastlook._server.protocol.body import Body
+from fastlook._server.protocol.completion import Attachment
+
+if TYPE_CHECKING:
+    from fastlook import Model
+
+T = TypeVar("T")
+
+_DATA_URL = "a data URL ('data:image/jpeg;base64,...')"
+_FETCH_BUDGET_S = 60  # no fetch starts after this long, however many URLs a request has
+_MOST_FETCHING = 32  # requests
+_MOST_DECODING = 8  # pictures
+
+
+class AttachmentLoader:
+    """Decodes each picture once, however many answers are asked for, and says which part is at fault."""
+
+    def __init__(
+        self, model: "Model", pixels: Budget, fetcher: ImageFetcher | None, most_fetched_bytes: int
+    ) -> None:
+        self._model = model
+        self._reader = PictureReader(model.limits)
+        self._pixels = pixels
+        self._fetcher = fetcher
+        self._most_fetched_bytes = most_fetched_bytes
+        self._fetching = asyncio.Semaphore(_MOST_FETCHING)
+        self._threads_each = min(os.cpu_count() or 1, _MOST_DECODING)
+        self._pool = ThreadPoolExecutor(self._threads_each + 1, "fastlook-decode")  # one is left for others
+
+    @asynccontextmanager
+    async def pages(
+        self, attachments: Sequence[Attachment], body: Body
+    ) -> AsyncIterator[list[list[Picture]]]:
+        """Each attachment's pages, which count against the budget until the block ends."""
+        if not attachments:
+            yield []
+            return
+        if not self._model.supports_images:
+            problem = f"{self._model.name} reads only text. Serve a vision-language model for images."
+            raise _refusal(attachments[0], 400, problem, "images_not_supported")
+        counts = dict.fromkeys(attachments, 1)
+        self._check_count(counts)
+        threads = asyncio.Semaphore(self._threads_each)
+
+        async def load(each: Attachment) -> list[Picture]:
+            read = partial(fetched.pop, each) if each in fetched else partial(body.file, each.url)
+            async with threads:
+                with _blaming(each, "invalid_image"):
+                    async with self._room(ticket) as keep:
+                        document, only = await self._decode(self._open, read)
+                        pages = [keep(only)] if only else []
+                    counts[each] = document.pages
+                    self._check_count(counts)
+                    while len(pages) < document.pages:
+                        async with self._room(ticket) as keep:
+                            pages.append(keep(await self._decode(self._page, document, len(pages) + 1)))
+                    return pages
+
+        with self._pixels.ticket() as ticket:
+            fetched = await self._fetch_all(attachments, ticket)
+            yield await run_together(map(load, attachments))
+
+    def _open(self, read: Callable[[], bytes]) -> tuple[Document, Picture | None]:
+        """The file, and its picture if it has just one."""
+        file = read()
+        document = open_document(file, self._model.limits)
+        return document, self._reader.read(file) if document.pages == 1 else None
+
+    def _page(self, document: Document, number: int) -> Picture:
+        return self._reader.read(document.read(number))
+
+    async def _decode(self, work: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._pool, work, *arguments)
+
+    @asynccontextmanager
+    async def _room(self, ticket: int) -> AsyncIterator[Callable[[Picture], Picture]]:
+        """A picture's size is known only once it is decoded, so a guess is held until then."""
+
+        def keep(picture: Picture) -> Picture:
+            self._pixels.correct(ticket, picture.pixels.nbytes)
+            return picture
+
+        guess = self._pixels.capacity // _MOST_DECODING
+        await self._pixels.take(ticket, guess)
+        yield keep
+        self._pixels.correct(ticket, -guess)
+
+    def _check_count(self, counts: Mapping[Attachment, int]) -> None:
+        most = self._model.limits.max_images
+        if (total := sum(counts.values())) > most:
+            longest = max(reversed(list(counts)), key=counts.__getitem__)
+            pages = f"This file has {counts[longest]:,} pages. " if counts[longest] > 1 else ""
+            problem = f"{pages}The request has {total:,} pictures and pages, and max_images is {most}."
+            raise _refusal(longest, 413, f"{problem} Send fewer at a time.", "too_many_images")
+
+    async def _fetch_all(self, attachments: Sequence[Attachment], ticket: int) -> dict[Attachment, bytes]:
+        links = [each for each in attachments if each.url[:5].lower() != "data:"]
+        fetched: dict[Attachment, bytes] = {}
+        for link in links:
+            if not link.url[:8].lower().startswith(("http://", "https://")):
+                problem = f"The server reads no files. Send the image as {_DATA_URL}."
+                raise _refusal(link, 400, problem, "invalid_image_url")
+        if not links:
+            return fetched
+        if self._fetcher is None:
+            problem = (
+                f"Fetching images is off. Send {_DATA_URL}, or start the server with --allow-image-urls."
+            )
+            raise _refusal(links[0], 400, problem, "image_urls_disabled")
+        async with self._fetching:
+            room, spent = self._most_fetched_bytes, 0.0
+            for link in links:
+                await self._pixels.take(ticket, 0)  # waits while the budget is spent
+                with _blaming(link, "invalid_image_url"):
+                    if spent > _FETCH_BUDGET_S:
+                        raise InputError(
+                            f"The request's image URLs took more than {_FETCH_BUDGET_S} s in all."
+                        )
+                    began, most = time.monotonic(), min(room, self._model.limits.max_image_bytes)
+                    fetched[link] = await self._fetcher.fetch(link.url, most)
+                room, spent = room - len(fetched[link]), spent + time.monotonic() - began
+                self._pixels.correct(ticket, len(fetched[link]))
+        return fetched
+
+
+@contextmanager
+def _blaming(attachment: Attachment, code: str) -> Iterator[None]:
+    try:
+        yield
+    except LimitError as error:
+        raise _refusal(attachment, 413, str(error), "image_too_large") from None
+    except InputError as error:
+        raise _refusal(attachment, 400, str(error), code) from None
+
+
+def _refusal(attachment: Attachment, status: int, problem: str, code: str) -> ApiError:
+    return ApiError(status, f"{attachment.param}: {problem}", param=attachment.param, code=code)

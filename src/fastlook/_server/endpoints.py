@@ -1,0 +1,159 @@
+"""The life of a request that runs the model: admit it, read it, run it, and send its answers."""
+
+import asyncio
+import json
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fastlook._errors import InputError
+from fastlook._server.admission import Admission
+from fastlook._server.attachments import AttachmentLoader
+from fastlook._server.connection import Connection, DisconnectedError, run_together
+from fastlook._server.errors import as_api_error, engine_stopped
+from fastlook._server.log import CLIENT_CLOSED
+from fastlook._server.metrics import Metrics
+from fastlook._server.protocol.body import Body
+from fastlook._server.protocol.completion import Completion, Plan, Writer
+from fastlook._server.settings import Settings
+
+if TYPE_CHECKING:
+    from fastlook import Answer, AsyncStream, Model
+
+_QUICK_BODY = 2**14  # read on the event loop; a longer one could hold up other clients
+
+
+@dataclass(frozen=True)
+class Served:
+    """A model, and what its endpoints share."""
+
+    model: "Model"
+    settings: Settings
+    admission: Admission
+    attachments: AttachmentLoader
+    metrics: Metrics
+
+
+class Endpoint(ABC):
+    """An ASGI endpoint that admits a request, and reports its failure."""
+
+    def __init__(self, served: Served) -> None:
+        self.served = served
+
+    @abstractmethod
+    async def answer(self, connection: Connection) -> None:
+        """Sends the response. The body has been read."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        connection, model = Connection(scope, receive, send), self.served.model
+        try:
+            if not model.stats().healthy:
+                raise engine_stopped()
+            async with self.served.admission.request(connection):
+                await self.answer(connection)
+        except DisconnectedError:
+            connection.record.status = CLIENT_CLOSED
+        except (Exception, asyncio.CancelledError) as error:
+            failure = as_api_error(error, healthy=model.stats().healthy)
+            _drop_tracebacks(error)
+            await connection.fail(failure)
+        self.served.metrics.count_request(connection.path, connection.record.status or 200)
+
+
+class CompletionEndpoint(Endpoint):
+    """`plan` translates a body, and is all that differs between the routes."""
+
+    def __init__(self, served: Served, plan: Plan) -> None:
+        super().__init__(served)
+        self._plan = plan
+
+    async def answer(self, connection: Connection) -> None:
+        completion, body = await self._read(connection.take_body())
+        with self.served.admission.answers(len(completion.choices)), _naming_fields(completion):
+            answers = await connection.while_connected(self._run(completion, body, connection))
+        usage, record = completion.usage(answers), connection.record
+        waited_ms = record.queue_ms or 0
+        vars(record).update(vars(usage), ttft_ms=waited_ms + min(each.timings.ttft_ms for each in answers))
+        for each in answers:
+            self.served.metrics.observe_answer(each.timings, waited_ms / 1000)
+        if completion.stream:
+            await connection.send_events(completion.writer.ending(usage), last=True)
+        else:
+            whole = json.dumps(completion.writer.whole(answers, usage))
+            await connection.respond(Response(whole, media_type="application/json"))
+
+    async def _read(self, raw: bytes) -> tuple[Completion, Body]:
+        def read() -> tuple[Completion, Body]:
+            body = Body(raw)
+            completion = self._plan(body.fields, self.served.model, self.served.settings)
+            if body.restore_all_but([each.url for each in completion.attachments]):
+                completion = self._plan(body.fields, self.served.model, self.served.settings)
+            return completion, body
+
+        return read() if len(raw) <= _QUICK_BODY else await asyncio.to_thread(read)
+
+    @asynccontextmanager
+    async def _images(self, completion: Completion, body: Body) -> AsyncIterator[Any]:
+        async with self.served.attachments.pages(completion.attachments, body) as files:
+            if any(len(pages) > 1 for pages in files):
+                completion.make_room([len(pages) for pages in files])
+            yield [page for pages in files for page in pages] or None
+
+    async def _run(self, completion: Completion, body: Body, connection: Connection) -> list["Answer"]:
+        model, choices = self.served.model, completion.choices
+        async with self._images(completion, body) as images, self.served.admission.engine(len(choices)):
+            connection.record.queue_ms = connection.record.elapsed_ms()
+            if not completion.stream and len(choices) == 1:
+                return [await model.agenerate(choices[0].prompt, images, **choices[0].options)]
+            with ExitStack() as stack:
+                streams = []
+                # One at a time, so that a refusal costs one prompt's work, and before the status says 200.
+                for choice in choices:
+                    stream = model.astream(choice.prompt, images, **choice.options)
+                    streams.append(stack.enter_context(closing(stream)))
+                    await stream.start()
+                if not completion.stream:
+                    return await run_together(map(_finish, streams))
+                await connection.start_events(completion.writer.failure)
+                return await run_together(
+                    _relay(stream, index, completion.writer, connection)
+                    for index, stream in enumerate(streams)
+                )
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames and failed tasks form cycles, which would keep a request's images until a collection."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
+
+
+@contextmanager
+def _naming_fields(completion: Completion) -> Iterator[None]:
+    """The library's errors name its own arguments, and a client knows only the request's fields."""
+    try:
+        yield
+    except InputError as error:
+        if field := completion.fields.get(error.param or ""):
+            error.args, error.param = (f"{field}: {error}",), field
+        raise
+
+
+async def _finish(stream: "AsyncStream") -> "Answer":
+    async for _ in stream:
+        pass
+    assert stream.answer
+    return stream.answer
+
+
+async def _relay(stream: "AsyncStream", index: int, writer: Writer, connection: Connection) -> "Answer":
+    await connection.send_events(writer.opening(index))
+    async for piece in stream:
+        await connection.send_events(writer.piece(index, piece))
+    assert stream.answer
+    await connection.send_events(writer.closing(index, stream.answer))
+    return stream.answer
