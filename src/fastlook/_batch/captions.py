@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastlook._batch.ledger import Ledger
-from fastlook._batch.manifest import is_url
-from fastlook._batch.task import Task
+from fastlook._batch.lines import Task
 from fastlook._errors import FastlookWarning
+from fastlook._media.encoded import is_url
 
 
 class Captions:

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from fastlook._batch.json_lines import parse_json
-from fastlook._batch.task import Outcome, Task
+from fastlook._batch.lines import Outcome, Task, parse_json
 from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, GenerationError, InputError

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from fastlook._batch.manifest import MANIFEST_SUFFIXES, is_url, read_manifest
-from fastlook._batch.task import Task
+from fastlook._batch.lines import Task
+from fastlook._batch.manifest import MANIFEST_SUFFIXES, read_manifest
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._limits import Limits
-from fastlook._media.encoded import Encoded
+from fastlook._media.encoded import Encoded, is_url
 from fastlook._media.formats import format_of
 from fastlook._media.reader import count_pages
 

@@ -13,10 +13,9 @@ from fastlook._batch.captions import Captions
 from fastlook._batch.inference import answer_tasks, check_settings
 from fastlook._batch.inputs import find_tasks
 from fastlook._batch.ledger import Ledger
-from fastlook._batch.lines import Line, make_line
+from fastlook._batch.lines import Line, Outcome, Task, make_line
 from fastlook._batch.results import ResultsFile
 from fastlook._batch.settings import describe_settings, first_difference
-from fastlook._batch.task import Outcome, Task
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookWarning, InputError
 

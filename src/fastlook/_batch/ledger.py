@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fastlook._batch.json_lines import encode_json
-from fastlook._batch.lines import Line, columns_of, make_line, source_exists
-from fastlook._batch.task import Task
+from fastlook._batch.lines import Line, Task, columns_of, encode_json, make_line, source_exists
 
 # A task's `offset` is that of its line in the results, and null while it has none.
 _SCHEMA = """

@@ -1,24 +1,44 @@
-"""Format 1 of a line of results. docs/batch.md describes it, and later releases must go on reading it."""
+"""A task, and its line of results in format 1, which later releases must go on reading."""
 
 import functools
+import json
+import math
 import os
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote_to_bytes
 
-from fastlook._batch.manifest import is_url
-from fastlook._batch.task import Outcome, Task
+from fastlook._media.encoded import is_url
 
 FORMAT = 1
 LINE_START = b'{"image": '
 
 Line = dict[str, Any]
+Outcome = dict[str, Any]  # "error", or the fields of an answer
 
 _RESULT_KEYS = frozenset(
     {"image", "page", "prompt", "error", "text", "json", "finish_reason"}
     | {"prompt_tokens", "completion_tokens", "logprobs", "fastlook"}
 )
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_BREAK_OR_CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+
+@dataclass(frozen=True)
+class Task:
+    """One image or page with one prompt, which becomes one line of the results."""
+
+    image: str  # as the user wrote it, or as it was found
+    source: str  # an absolute path or a URL; empty for a manifest row that names no image
+    page: int = 1
+    pages: int = 1
+    row: int = 0  # its line in a manifest
+    prompt: str | None = None  # a manifest row's own
+    columns: dict[str, Any] = field(default_factory=dict)
+    error: str | None = None  # known before any model is loaded
 
 
 def make_line(task: Task, outcome: Outcome, settings: Mapping[str, Any], folder: Path) -> Line:
@@ -52,6 +72,32 @@ def columns_of(line: Line) -> dict[str, Any]:
 def source_exists(line: Line, folder: Path) -> bool:
     source = line["fastlook"]["source"]
     return bool(source) and os.path.lexists(folder / os.fsdecode(unquote_to_bytes(source)))
+
+
+def parse_json(text: str | bytes) -> Any:
+    """NaN and infinities, which JSON cannot hold, become null. Raises ValueError."""
+    try:
+        return json.loads(text, parse_constant=lambda _: None, parse_float=_finite)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"{error.msg} at character {error.pos + 1}") from None
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def encode_json(value: Any, *, sort_keys: bool = False) -> bytes:
+    r"""One line that every reader accepts. Bytes that are not UTF-8 are spelled out, as in caf\xe9.jpg."""
+    text = json.dumps(value, ensure_ascii=False, sort_keys=sort_keys)
+    text = _BREAK_OR_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+    return _SURROGATE.sub(_spell_out, text).encode()
+
+
+def _finite(literal: str) -> float | None:
+    return number if math.isfinite(number := float(literal)) else None
+
+
+def _spell_out(found: re.Match[str]) -> str:
+    code = ord(found[0])
+    return f"\\\\x{code - 0xDC00:02x}" if 0xDC80 <= code <= 0xDCFF else f"\\\\u{code:04x}"
 
 
 def _renamed(columns: Mapping[str, Any]) -> dict[str, Any]:

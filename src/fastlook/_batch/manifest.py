@@ -3,6 +3,7 @@
 import codecs
 import csv
 import itertools
+import json
 import os
 import unicodedata
 import warnings
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, TextIO
 from urllib.parse import unquote
 
-from fastlook._batch.json_lines import parse_json
+from fastlook._batch.lines import parse_json
 from fastlook._errors import FastlookWarning, InputError
+from fastlook._media.encoded import is_url
 
 MANIFEST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 
@@ -49,32 +51,22 @@ def read_manifest(path: str | os.PathLike[str]) -> Iterator[Row]:
         raise InputError(f"{path}: {error}") from None
 
 
-def is_url(source: str) -> bool:
-    return source.lower().startswith(("http://", "https://", "data:"))
-
-
 def _encoding_of(path: Path) -> str:
     with path.open("rb") as file:
-        start = file.read(256)
+        start = file.read(4)
         if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise InputError("this is a workbook, not text. Save it as CSV.")
-        if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if start[:32].count(0) > 3:  # UTF-16 with no BOM
-            return "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+        if (encoding := json.detect_encoding(start)) != "utf-8":
+            return encoding
         file.seek(0)
         try:
             for _ in codecs.iterdecode(iter(lambda: file.read(2**16), b""), "utf-8"):
                 pass
         except UnicodeDecodeError:
-            if start.startswith(codecs.BOM_UTF8):
-                raise
             message = f"{path} is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 to be sure."
             warnings.warn(message, FastlookWarning, stacklevel=2)
             return "cp1252"
-    return "utf-8-sig"
+    return encoding
 
 
 def _records(file: TextIO) -> Iterator[_Record]:

@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import fastlook
 from fastlook._batch.inference import answer_tasks, check_settings
+from fastlook._batch.lines import Outcome, Task
 from fastlook._batch.ray_cluster import Share, connected, share_out
 from fastlook._batch.settings import CHECKPOINT_OPTIONS
-from fastlook._batch.task import Outcome, Task
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, FastlookWarning, GenerationError
 

@@ -10,8 +10,7 @@ from typing import BinaryIO, Self
 
 from filelock import FileLock, Timeout
 
-from fastlook._batch.json_lines import encode_json, parse_json
-from fastlook._batch.lines import FORMAT, LINE_START, Line, format_of
+from fastlook._batch.lines import FORMAT, LINE_START, Line, encode_json, format_of, parse_json
 from fastlook._errors import InputError
 
 _SYNC_SECONDS = 5

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastlook._batch.json_lines import encode_json, parse_json
+from fastlook._batch.lines import encode_json, parse_json
 from fastlook._engine.options import CHECKPOINT_PARTS, DEFAULT_MODEL, flag_name
 
 CHECKPOINT_OPTIONS = ("model", *CHECKPOINT_PARTS)

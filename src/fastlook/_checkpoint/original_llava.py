@@ -1,7 +1,7 @@
 """The original LLaVA layout, and a LLaVA in three parts, presented in transformers' layout."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from tokenizers import normalizers, pre_tokenizers
 from fastlook._checkpoint import generation, llava_parts, metadata
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.files import Files, Location
-from fastlook._checkpoint.llava_templates import template_for
 from fastlook._checkpoint.sources import RoutedSource
 from fastlook._errors import LoadError
 
@@ -30,6 +29,28 @@ _SUPPORTED = {
     "image_aspect_ratio": ("square", "pad", "anyres"),
 }
 _GRIDS = ((1, 2), (2, 1), (2, 2), (3, 1), (1, 3))  # LLaVA-1.6's, in tiles
+
+# Chat templates for checkpoints that saved none. They write the prompts of the `-hf` releases.
+# This part sets `said` to a message's images, then its text.
+_EACH_MESSAGE = (
+    "{% for message in messages %}{% set said %}"
+    "{% if message.content is string %}{{ message.content | replace('<image>', 'MARKER') }}{% else %}"
+    "{% for part in message.content if part.type == 'image' %}{{ 'MARKER\\n' }}{% endfor %}"
+    "{{ message.content | selectattr('type', 'eq', 'text') | map(attribute='text') | join(' ') }}"
+    "{% endif %}{% endset %}"
+)
+_VICUNA = (
+    "{% if message.role != 'system' %}{{ message.role | upper }}: {% endif %}{{ said + ' ' }}{% endfor %}"
+    "{% if add_generation_prompt %}ASSISTANT:{% endif %}"
+)
+_MISTRAL = (
+    "{% if message.role == 'user' %}[INST] {{ said }} [/INST]"
+    "{% elif message.role == 'assistant' %} {{ said + eos_token }}{% endif %}{% endfor %}"
+)
+_CHATML = (
+    "<|im_start|>{{ message.role + '\\n' + said + '<|im_end|>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>{{ 'assistant\\n' }}{% endif %}"
+)
 
 
 def is_original(raw: Mapping[str, Any]) -> bool:
@@ -122,10 +143,15 @@ def _tokenizer(llm: Checkpoint, files: Files, kind: str) -> Any:
 def _template(llm: Checkpoint, marks_images: bool) -> str:
     added = llm.tokenizer.get_added_vocab()
     if not marks_images:
-        return llm.chat_template or template_for(llm.config.model_type, added, _IMAGE)
+        return llm.chat_template or _template_for(llm.config.model_type, added, _IMAGE)
     if _START not in added or _END not in added:
         raise LoadError(f"{llm.name} sets mm_use_im_start_end, but its tokenizer lacks {_START} and {_END}.")
-    return template_for(llm.config.model_type, added, _START + _IMAGE + _END)
+    return _template_for(llm.config.model_type, added, _START + _IMAGE + _END)
+
+
+def _template_for(text_model: str, added_tokens: Collection[str], image_marker: str) -> str:
+    turns = _MISTRAL if text_model == "mistral" else _CHATML if "<|im_start|>" in added_tokens else _VICUNA
+    return _EACH_MESSAGE.replace("MARKER", image_marker) + turns
 
 
 def _check_settings(settings: Mapping[str, Any]) -> None:

@@ -25,6 +25,10 @@ class Encoded:
     label: str  # how a message begins when it speaks of this image
 
 
+def is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://", "data:"))
+
+
 def label_of(name: str) -> str:
     """A name as quoted text, with no control characters and of bounded length."""
     if len(name) > _LABEL_CHARACTERS:
