@@ -1,5 +1,8 @@
 """The errors and the warning that fastlook raises."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class FastlookError(Exception):
     """Base of every error that fastlook raises on purpose."""
@@ -27,3 +30,13 @@ class GenerationError(FastlookError):
 
 class FastlookWarning(UserWarning):
     """fastlook changed an input or took a slower path, and went on."""
+
+
+@contextmanager
+def writing(name: object, then: str = "") -> Iterator[None]:
+    """Names the file, which the error of a full disk does not. `then` follows the remedy."""
+    try:
+        yield
+    except OSError as error:
+        remedy = "Free some space or choose another place"
+        raise FastlookError(f"Cannot write {name}: {error.strerror or error}. {remedy}{then}.") from error

@@ -1,5 +1,6 @@
 import os
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -82,3 +83,12 @@ def test_workers_are_fitted_to_the_cluster():
     for workers, device in [(3, None), (11, "cpu"), (1, "cuda:1")]:  # the first two would wait for ever
         with pytest.raises(InputError):
             share_out([head, gpus], workers, device)
+
+
+@pytest.mark.parametrize(("address", "named"), [("ray://127.0.0.1:10001", "--ray"), ("auto", "RAY_ADDRESS")])
+def test_ray_client_is_refused_with_the_remedy(monkeypatch, address, named):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:10001")
+    monkeypatch.setitem(sys.modules, "ray", None)  # nothing may connect
+    make_images("a.png")
+    result = batch("in", "--ray", address)
+    assert result.status == 1 and f"Ray Client, so {named}" in result.err and "ray job submit" in result.err

@@ -12,8 +12,8 @@ from safetensors.torch import save_file
 import fastlook
 from fastlook import LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
-from fastlook._checkpoint.llava_templates import template_for
 from fastlook._checkpoint.loader import open_checkpoint
+from fastlook._checkpoint.original_llava import template_for
 from fastlook._models.registry import family_of
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import (

@@ -3,6 +3,7 @@
 import errno
 import os
 import warnings
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,6 +25,8 @@ class Captions:
         if (path := self._path_for(task)) is None:
             return
         content = text.strip().encode(errors="replace")
+        # Half a caption, left by a kill, would be kept by the next run as if it were the user's.
+        draft = path.with_name(f".fastlook-{os.getpid()}.part")
         try:
             if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
                 return
@@ -32,11 +35,11 @@ class Captions:
             if os.path.lexists(path) and not self._overwrite:
                 self._warn("kept", f"{path} exists, so it is kept. --overwrite-captions replaces captions.")
                 return
-            # Half a caption, left by a kill, would be kept by the next run as if it were the user's.
-            draft = path.with_name(f".fastlook-{os.getpid()}.part")
             draft.write_bytes(content)
             draft.replace(path)
         except OSError as error:
+            with suppress(OSError):
+                draft.unlink()
             self.failed += 1
             self._warn("failed", f"Cannot write {path}: {error.strerror}.")
 

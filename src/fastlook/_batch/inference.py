@@ -1,10 +1,11 @@
 """Runs tasks through one model."""
 
+import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from functools import lru_cache, partial
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from PIL import Image
 
@@ -13,13 +14,59 @@ from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, GenerationError, InputError
 from fastlook._limits import Limits
-from fastlook._media.reader import ImageSource, read_image
+from fastlook._media.document import Document
+from fastlook._media.reader import ImageSource, open_document
 
 if TYPE_CHECKING:
     from fastlook._engine.model import Model
 
 
-def check_settings(model: "Model", prompt: str | None, options: Options) -> None:
+class Answerer:
+    """`prompt` serves the tasks that have none of their own."""
+
+    def __init__(self, model: "Model", prompt: str | None, options: Options) -> None:
+        _check_settings(model, prompt, options)
+        self._model, self._prompt, self._options = model, prompt, options
+        # A file's pages come together. On Ray they span several calls, of which two run at once.
+        self._file = lru_cache(maxsize=2)(partial(_PagedFile, limits=model.limits))
+
+    def __call__(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
+        """Lazy and in order."""
+        begun: deque[Task] = deque()
+
+        def requests() -> Iterator[dict[str, Any]]:
+            for task in tasks:
+                begun.append(task)
+                prompt = task.prompt or self._prompt or "?"
+                yield {"prompt": prompt, "images": [self._image_of(task)], **self._options}
+
+        for result in self._model.generate_each(requests()):
+            if isinstance(result, GenerationError) and not self._model.stats().healthy:
+                raise result  # not this image's fault, and every later one would fail too
+            yield begun.popleft(), _outcome(result, wants_json=self._options.get("json_schema") is not None)
+
+    def _image_of(self, task: Task) -> ImageSource | Callable[[], ImageSource]:
+        """The model reads either on one of its worker threads."""
+        if task.error:
+            return partial(_refuse, task.error)
+        return partial(self._file(task.source).read, task.page) if task.pages > 1 else task.source
+
+
+class _PagedFile:
+    """Opened by the first thread that wants a page."""
+
+    def __init__(self, source: str, limits: Limits) -> None:
+        self._source, self._limits = source, limits
+        self._lock = threading.Lock()
+        self._document: Document | None = None
+
+    def read(self, page: int) -> Image.Image:
+        with self._lock:
+            self._document = self._document or open_document(self._source, self._limits)
+        return self._document.read(page)
+
+
+def _check_settings(model: "Model", prompt: str | None, options: Options) -> None:
     """A fault in what every task shares stops the job, rather than filling the results with one error."""
     if not model.supports_images:
         raise InputError(f"{model.name} reads only text. Choose a vision model with --model.", "model")
@@ -27,28 +74,8 @@ def check_settings(model: "Model", prompt: str | None, options: Options) -> None
     model.stream(prompt or "?", [Image.new("RGB", (32, 32))], **probe).close()
 
 
-def answer_tasks(
-    model: "Model", tasks: Iterable[Task], prompt: str | None, options: Options
-) -> Iterator[tuple[Task, Outcome]]:
-    """Lazy and in order. `prompt` serves the tasks that have none of their own."""
-    begun: deque[Task] = deque()
-
-    def requests() -> Iterator[dict[str, Any]]:
-        for task in tasks:
-            begun.append(task)
-            image = partial(_image_of, task, model.limits)  # called on one of the model's worker threads
-            yield {"prompt": task.prompt or prompt or "?", "images": [image], **options}
-
-    for result in model.generate_each(requests()):
-        if isinstance(result, GenerationError) and not model.stats().healthy:
-            raise result  # not this image's fault, and every later one would fail too
-        yield begun.popleft(), _outcome(result, wants_json=options.get("json_schema") is not None)
-
-
-def _image_of(task: Task, limits: Limits) -> ImageSource:
-    if task.error:
-        raise InputError(task.error, "images")
-    return read_image(task.source, page=task.page, limits=limits) if task.pages > 1 else task.source
+def _refuse(error: str) -> NoReturn:
+    raise InputError(error, "images")
 
 
 def _outcome(result: Answer | FastlookError, wants_json: bool) -> Outcome:

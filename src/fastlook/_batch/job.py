@@ -2,24 +2,23 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import fastlook
 from fastlook._batch.captions import Captions
-from fastlook._batch.inference import answer_tasks, check_settings
+from fastlook._batch.inference import Answerer
 from fastlook._batch.inputs import find_tasks
-from fastlook._batch.ledger import Ledger
+from fastlook._batch.ledger import Ledger, open_ledger
 from fastlook._batch.lines import Line, Outcome, Task, make_line
 from fastlook._batch.results import ResultsFile
 from fastlook._batch.settings import describe_settings, first_difference
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookWarning, InputError
 
-Answerer = Callable[[Iterable[Task]], Iterator[tuple[Task, Outcome]]]
+Answering = Callable[[Iterable[Task]], Iterator[tuple[Task, Outcome]]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +49,7 @@ class Tally:
 def run_job(job: Job, report: Callable[[Tally], None] = lambda _: None) -> Tally:
     """`report` is called once the model is ready, and after each line. No model is loaded if none is due."""
     settings = describe_settings(job.prompt, job.loading, job.options)
-    with ResultsFile(job.output) as results, closing(Ledger(_tasks(job), results.folder)) as ledger:
+    with ResultsFile(job.output) as results, open_ledger(_tasks(job), results.folder) as ledger:
         tally, retried = _take_stock(job, settings, results, ledger)
         captions = None
         if job.captions or job.overwrite_captions:
@@ -129,7 +128,7 @@ def _mixing(results: ResultsFile, difference: str) -> InputError:
     )
 
 
-def _answerer(job: Job, count: int) -> AbstractContextManager[Answerer]:
+def _answerer(job: Job, count: int) -> AbstractContextManager[Answering]:
     if job.ray is None:
         return _in_this_process(job)
     from fastlook._batch.ray_workers import on_ray
@@ -138,7 +137,6 @@ def _answerer(job: Job, count: int) -> AbstractContextManager[Answerer]:
 
 
 @contextmanager
-def _in_this_process(job: Job) -> Iterator[Answerer]:
+def _in_this_process(job: Job) -> Iterator[Answering]:
     with fastlook.load(**job.loading) as model:
-        check_settings(model, job.prompt, job.options)
-        yield partial(answer_tasks, model, prompt=job.prompt, options=job.options)
+        yield Answerer(model, job.prompt, job.options)

@@ -1,14 +1,18 @@
 """Which tasks there are and which are done, in a temporary database so that memory stays flat."""
 
 import hashlib
+import os
 import pickle
 import sqlite3
 from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from fastlook._batch.lines import Line, Task, columns_of, encode_json, make_line, source_exists
+from fastlook._errors import FastlookError
 
+_USUAL_FOLDER = "/var/tmp" if os.name == "posix" else "%TEMP%"  # SQLite's
 # A task's `offset` is that of its line in the results, and null while it has none.
 _SCHEMA = """
 PRAGMA cache_size = -512;
@@ -18,20 +22,31 @@ CREATE INDEX in_order ON task (row, path, page);
 CREATE INDEX by_stem ON task (stem, path, row);
 CREATE INDEX by_source ON task (source, page, offset, prompt, columns, row);
 CREATE INDEX by_image ON task (image, page, offset, prompt, columns, row);
+CREATE INDEX by_name ON task (image, source);
 CREATE TABLE unmatched (known_by, file, page, prompt, offset, failed);
 """
 
 
+@contextmanager
+def open_ledger(tasks: Iterable[Task], results_folder: Path) -> Iterator["Ledger"]:
+    try:
+        with closing(sqlite3.connect("")) as database:  # an unnamed file, which not even a kill leaves behind
+            yield Ledger(database, tasks, results_folder)
+    except sqlite3.OperationalError as error:
+        folder = os.environ.get("SQLITE_TMPDIR") or os.environ.get("TMPDIR") or _USUAL_FOLDER
+        raise FastlookError(
+            f"Cannot keep the list of inputs in the temporary folder {folder} ({error}). "
+            "Make room there, or set TMPDIR to another folder, and run the command again."
+        ) from error
+
+
 class Ledger:
-    def __init__(self, tasks: Iterable[Task], results_folder: Path) -> None:
+    def __init__(self, database: sqlite3.Connection, tasks: Iterable[Task], results_folder: Path) -> None:
         self._folder = results_folder
         self.known_by_name = 0  # answers that were given to a file at another path than their own
-        self._db = sqlite3.connect("")  # an unnamed file, which even a kill does not leave behind
+        self._db = database
         self._db.executescript(_SCHEMA)
         self._db.executemany("INSERT INTO task VALUES (?,?,?,?,?,?,?,?,?,NULL,0)", map(self._entry, tasks))
-
-    def close(self) -> None:
-        self._db.close()
 
     def tick_off(self, results: Iterable[tuple[int, Line]]) -> int:
         """Gives each line to at most one task, and returns the number of lines that no task takes.
@@ -46,8 +61,7 @@ class Ledger:
             known_by, file = ("source", source) if by_source else ("image", image)
             entry = (known_by, file, page, prompt, offset, "error" in line)
             if not by_source and "error" not in line:
-                moved = "SELECT EXISTS (SELECT 1 FROM task WHERE image = ? AND source != ?)"
-                self.known_by_name += self._number(moved, image, source)
+                self.known_by_name += self._has_another("image", image, "source", source)
             if not self._claim(*entry, columns=columns):
                 self._db.execute("INSERT INTO unmatched VALUES (?,?,?,?,?,?)", entry)
         for rowid, *entry_left in self._db.execute("SELECT rowid, * FROM unmatched"):
@@ -98,8 +112,7 @@ class Ledger:
     def shares_stem(self, task: Task) -> bool:
         """Whether another file of the input differs from this one in its suffix alone."""
         stem, path = _stem_and_path(task)
-        query = "SELECT EXISTS (SELECT 1 FROM task WHERE stem = ? AND path {} ?)"
-        return any(self._number(query.format(side), stem, path) for side in "<>")
+        return self._has_another("stem", stem, "path", path)
 
     def is_first_row(self, task: Task) -> bool:
         query = "SELECT min(row) FROM task WHERE stem = ? AND path = ?"
@@ -126,6 +139,11 @@ class Ledger:
         query = f"UPDATE task SET offset = ?, failed = ? WHERE rowid = ({first})"
         values = (offset, failed, file, page, prompt, *([columns] if columns else []))
         return self._db.execute(query, values).rowcount > 0
+
+    def _has_another(self, same: str, shared: bytes, other: str, value: bytes) -> bool:
+        """Two ranges, since `!=` would walk through every row that is equal."""
+        query = f"SELECT EXISTS (SELECT 1 FROM task WHERE {same} = ? AND {other} {{}} ?)"
+        return any(self._number(query.format(side), shared, value) for side in "<>")
 
     def _number(self, query: str, *values: Any) -> int:
         return self._db.execute(query, values).fetchone()[0]

@@ -25,6 +25,14 @@ class Share:
 
 @contextmanager
 def connected(address: str, workers: int | None) -> Iterator[None]:
+    # For "auto", Ray takes the address from the environment.
+    if "://" in (os.environ.get("RAY_ADDRESS", "") if address == "auto" else address):
+        raise InputError(
+            f"Ray Data does not run over Ray Client, so {'RAY_ADDRESS' if address == 'auto' else '--ray'} "
+            "cannot be a URL. Run this command on a machine of the cluster with --ray auto or HOST:PORT, "
+            "or send it there: ray job submit -- fastlook batch ... --ray auto",
+            "ray",
+        )
     # Ray reads these when it is imported.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
@@ -39,7 +47,7 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
             _start_local(workers or 1)
         else:
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
-    except (ConnectionError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError) as error:
         raise LoadError(f"Cannot use Ray at {address}: {error}") from None
     try:
         context = ray.data.DataContext.get_current()

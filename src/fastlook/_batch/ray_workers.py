@@ -8,18 +8,15 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fastlook
-from fastlook._batch.inference import answer_tasks, check_settings
+from fastlook._batch.inference import Answerer
 from fastlook._batch.lines import Outcome, Task
 from fastlook._batch.ray_cluster import Share, connected, share_out
 from fastlook._batch.settings import CHECKPOINT_OPTIONS
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, FastlookWarning, GenerationError
-
-if TYPE_CHECKING:
-    from fastlook._engine.model import Model
 
 _LARGEST_CHUNK = {"gpu": 256, "cpu": 16}  # a kill loses the chunks that are under way
 _CHUNKS_AT_ONCE = 2  # so that an engine has the next chunk while the last answers of one trail off
@@ -91,23 +88,21 @@ class Worker:
     """One engine. Its errors and warnings go back as data, to be shown as they are without Ray."""
 
     def __init__(self, prompt: str | None, loading: dict[str, Any], options: Options) -> None:
-        self._prompt, self._options = prompt, options
-        self._model: Model | None = None
+        self._answer: Answerer | None = None
         self._failure: FastlookError | None = None
         self._notes: list[str] = []
         self._notes_lock = threading.Lock()
         warnings.showwarning = self._keep_warning
         try:
-            self._model = fastlook.load(**loading)
-            check_settings(self._model, prompt, options)
+            self._answer = Answerer(fastlook.load(**loading), prompt, options)
         except FastlookError as error:
             self._failure = error
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
         answers: list[tuple[Task, Outcome]] = []
         try:
-            if self._model and not self._failure:
-                answers.extend(answer_tasks(self._model, _unpack(row["tasks"]), self._prompt, self._options))
+            if self._answer and not self._failure:
+                answers.extend(self._answer(_unpack(row["tasks"])))
         except FastlookError as error:
             self._failure = error
         with self._notes_lock:

@@ -11,9 +11,10 @@ from typing import BinaryIO, Self
 from filelock import FileLock, Timeout
 
 from fastlook._batch.lines import FORMAT, LINE_START, Line, encode_json, format_of, parse_json
-from fastlook._errors import InputError
+from fastlook._errors import InputError, writing
 
 _SYNC_SECONDS = 5
+_RESUME = " for it, then run the command again to resume"
 
 
 class ResultsFile:
@@ -43,7 +44,7 @@ class ResultsFile:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._cleanup:
+        with writing(self.name, _RESUME), self._cleanup:
             if self._file:
                 os.fsync(self._file.fileno())
 
@@ -67,24 +68,26 @@ class ResultsFile:
 
     def start_writing(self, without: Callable[[Line], bool] | None) -> None:
         """Call this once `read` is exhausted. `without` tells which lines to remove first."""
-        if without:
-            self._rewrite(without)
-        self._file = file = self._cleanup.enter_context(self._path.open("a+b"))
-        if file.seek(0, os.SEEK_END) > self._whole_bytes:
-            file.truncate(self._whole_bytes)
-        if self._whole_bytes:
-            file.seek(self._whole_bytes - 1)
-            if file.read(1) != b"\n":
-                file.write(b"\n")
-                file.flush()
+        with writing(self.name, _RESUME):
+            if without:
+                self._rewrite(without)
+            self._file = file = self._cleanup.enter_context(self._path.open("a+b"))
+            if file.seek(0, os.SEEK_END) > self._whole_bytes:
+                file.truncate(self._whole_bytes)
+            if self._whole_bytes:
+                file.seek(self._whole_bytes - 1)
+                if file.read(1) != b"\n":
+                    file.write(b"\n")
+                    file.flush()
 
     def append(self, line: Line) -> None:
         assert self._file
-        self._file.write(encode_json(line) + b"\n")
-        self._file.flush()
-        if time.monotonic() - self._synced_at > _SYNC_SECONDS:
-            os.fsync(self._file.fileno())
-            self._synced_at = time.monotonic()
+        with writing(self.name, _RESUME):
+            self._file.write(encode_json(line) + b"\n")
+            self._file.flush()
+            if time.monotonic() - self._synced_at > _SYNC_SECONDS:
+                os.fsync(self._file.fileno())
+                self._synced_at = time.monotonic()
 
     def _parse(self, raw: bytes, number: int) -> Line | None:
         """None for a torn last line."""
@@ -110,13 +113,16 @@ class ResultsFile:
 
     def _rewrite(self, without: Callable[[Line], bool]) -> None:
         draft = self._beside("part")
-        with draft.open("wb") as file:
-            file.writelines(encode_json(line) + b"\n" for _, line in self.read() if not without(line))
-            file.flush()
-            os.fsync(file.fileno())
-            self._whole_bytes = file.tell()
-        shutil.copymode(self._path, draft)
-        draft.replace(self._path)
+        try:
+            with draft.open("wb") as file:
+                file.writelines(encode_json(line) + b"\n" for _, line in self.read() if not without(line))
+                file.flush()
+                os.fsync(file.fileno())
+                self._whole_bytes = file.tell()
+            shutil.copymode(self._path, draft)
+            draft.replace(self._path)
+        finally:
+            draft.unlink(missing_ok=True)
 
     def _beside(self, ending: str) -> Path:
         return self._path.with_name(f".{self._path.name}.{ending}")

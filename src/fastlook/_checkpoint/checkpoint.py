@@ -40,7 +40,10 @@ def save_metadata(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / "config.json").write_text(checkpoint.config.to_json_string(), encoding="utf-8")
     tokenizer = copy.copy(checkpoint.tokenizer)
     tokenizer.chat_template = checkpoint.chat_template
-    tokenizer.save_pretrained(folder)
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # for a full disk, tokenizers raises a bare Exception
+        raise OSError(str(error)) from error
     for file, content in {
         "generation_config.json": generation_config(checkpoint.eos_token_ids, checkpoint.sampling_defaults),
         "preprocessor_config.json": checkpoint.image_config,

@@ -143,13 +143,13 @@ def _tokenizer(llm: Checkpoint, files: Files, kind: str) -> Any:
 def _template(llm: Checkpoint, marks_images: bool) -> str:
     added = llm.tokenizer.get_added_vocab()
     if not marks_images:
-        return llm.chat_template or _template_for(llm.config.model_type, added, _IMAGE)
+        return llm.chat_template or template_for(llm.config.model_type, added, _IMAGE)
     if _START not in added or _END not in added:
         raise LoadError(f"{llm.name} sets mm_use_im_start_end, but its tokenizer lacks {_START} and {_END}.")
-    return _template_for(llm.config.model_type, added, _START + _IMAGE + _END)
+    return template_for(llm.config.model_type, added, _START + _IMAGE + _END)
 
 
-def _template_for(text_model: str, added_tokens: Collection[str], image_marker: str) -> str:
+def template_for(text_model: str, added_tokens: Collection[str], image_marker: str) -> str:
     turns = _MISTRAL if text_model == "mistral" else _CHATML if "<|im_start|>" in added_tokens else _VICUNA
     return _EACH_MESSAGE.replace("MARKER", image_marker) + turns
 

@@ -7,7 +7,7 @@ import typer
 
 from fastlook._cli.flags import GENERATE_FLAGS, LOAD_FLAGS
 from fastlook._cli.terminal import print_note
-from fastlook._errors import InputError
+from fastlook._errors import InputError, writing
 from fastlook._quant.scheme import Scheme
 
 
@@ -64,6 +64,7 @@ def quantize(
         read_examples(calibration, examples), max_tokens, max_image_tokens, dtype
     )
     checkpoint = open_checkpoint(model, adapter=adapter, vision_tower=vision_tower, projector=projector)
-    save_quantized(checkpoint, out, scheme, data or chosen, device)
+    with writing(out):
+        save_quantized(checkpoint, out, scheme, data or chosen, device)
     size = sum(file.stat().st_size for file in out.iterdir())
     print_note(f"Saved {checkpoint.name} as {scheme} by {chosen} in {out} ({size / 2**20:,.0f} MiB).")

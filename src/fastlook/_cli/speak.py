@@ -10,7 +10,7 @@ from typer import Option
 from fastlook._cli.flags import with_checkpoint_flags
 from fastlook._cli.terminal import print_note
 from fastlook._engine.options import take_parts
-from fastlook._errors import InputError
+from fastlook._errors import InputError, writing
 
 if TYPE_CHECKING:
     from fastlook._speech.model import SpeechModel, Voice
@@ -69,7 +69,8 @@ def speak(
             seed=seed,
             redraw_repeats=redraw_repeats,
         )
-    output.write_bytes(encode_sound(sound, kind))
+    with writing(output):
+        output.write_bytes(encode_sound(sound, kind))
     print_note(f"Wrote {len(sound.samples) / sound.rate:.1f} s of speech to {output}")
 
 

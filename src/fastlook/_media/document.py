@@ -26,6 +26,7 @@ class Document:
 
     def __init__(self, source: Encoded | Image.Image, limits: Limits, *, every_frame: bool = True) -> None:
         """Without `every_frame`, a PIL image that was turned to a frame, or loaded, has that page alone."""
+        self._source = source
         if isinstance(source, Image.Image):
             self.label, self._format = _label(source), source.format or "image"
         else:
@@ -40,7 +41,10 @@ class Document:
             count = f"{self.pages} page{'s' * (self.pages != 1)}"
             raise InputError(f"{self.label} has no page {page}: it has {count}.", "page")
         with _decoding(self.label, self._format):
-            return self._decoder.read(page - 1)
+            image = self._decoder.read(page - 1)
+        if image is not self._source:
+            image.info = {}  # what it said has been applied, and must not be again
+        return image
 
     def _open(self, source: Encoded | Image.Image, limits: Limits, every_frame: bool) -> _Decoder:
         if isinstance(source, Image.Image):
