@@ -20,6 +20,10 @@ class LimitError(InputError):
     """An input is larger than `Limits` allows."""
 
 
+class ContextLengthError(InputError):
+    """A prompt is longer than the model's context."""
+
+
 class LoadError(FastlookError):
     """A model cannot be found, is not supported, is damaged or does not fit."""
 

@@ -3,7 +3,6 @@ import signal
 
 import pytest
 
-from fastlook._cli import chat as chat_module
 from tests.support.command import picture, run
 
 LETTERS = "[a-z]{12}"
@@ -58,7 +57,7 @@ def test_ctrl_c_stops_the_answer_and_keeps_what_was_shown(chat, model, monkeypat
         if len(shown) == 1:
             signal.raise_signal(signal.SIGINT)
 
-    monkeypatch.setattr(chat_module, "print_piece", show)
+    monkeypatch.setattr("fastlook._cli.ask.print_piece", show)
     result = chat("One", "Two")
     cut, second = "".join(shown).split()
     assert result.status == 0 and len(cut) < 12

@@ -34,7 +34,8 @@ def test_every_library_option_is_a_flag(command):
     limits = {field.name for field in dataclasses.fields(fastlook.Limits)}
     parameters = typer.main.get_command(app).commands[command].params
     flags = {flag for parameter in parameters for flag in parameter.opts}
-    assert {flag_name(name) for name in loading | limits | set(Options.__annotations__)} - flags == set()
+    options = set(Options.__annotations__) - {"continue_final_message"}  # no command takes messages
+    assert {flag_name(name) for name in loading | limits | options} - flags == set()
 
 
 def test_flags_that_are_not_given_leave_the_defaults_to_the_library():

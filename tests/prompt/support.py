@@ -1,16 +1,22 @@
 """Tokenizers of both kinds, and builders over them."""
 
 import functools
+import shutil
 from dataclasses import replace
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-from fastlook import Limits
+import fastlook
+from fastlook import Limits, Stream
 from fastlook._models.registry import family_of
 from fastlook._prompt.builder import PromptBuilder
-from tests.support.checkpoints import opened, tiny_tokenizer
+from fastlook._prompt.thinking import Thinking
+from fastlook._runtime.job import Trace
+from tests.support.checkpoints import opened, scratch_folder, tiny_checkpoint, tiny_tokenizer
 
 
 def builder_for(checkpoint, context=4096, limits=None, **changes):
@@ -46,3 +52,29 @@ def sentencepiece():
 
 TOKENIZERS = [byte_level, sentencepiece]
 both_kinds = pytest.mark.parametrize("make", TOKENIZERS)
+
+
+def tokenizer_with(plain=(), special=()):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(list(plain))
+    tokenizer.add_tokens(list(special), special_tokens=True)
+    return tokenizer
+
+
+def loaded_with(tokenizer, template, model_type="llama", draft=None):
+    """A tiny Llama with another tokenizer and template, whose replies are read as `model_type`'s are."""
+    folder = shutil.copytree(tiny_checkpoint("llama"), scratch_folder() / "model")
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+
+    def thinking(checkpoint, encode):
+        return Thinking(replace(checkpoint, config=SimpleNamespace(model_type=model_type)), encode)
+
+    with mock.patch("fastlook._prompt.builder.Thinking", thinking):
+        return fastlook.load(folder, device="cpu", dtype="float32", draft=draft)
+
+
+def scripted(model, token_ids, prompt="Hi", **options):
+    """The stream of a model that is made to write these tokens."""
+    options = {"max_tokens": len(token_ids), **options}
+    return Stream(model._starter(prompt, None, options, streams=True, trace=Trace(token_ids)))

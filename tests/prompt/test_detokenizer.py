@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from fastlook import LoadError
-from fastlook._prompt.detokenizer import Vocabulary
+from fastlook._prompt.detokenizer import TextStream, Vocabulary
 from tests.prompt.support import both_kinds, byte_level, sentencepiece
 from tests.support.checkpoints import published
 
@@ -15,12 +15,14 @@ ALPHABET = "ab \n中文😀é"
 
 
 def vocabulary(tokenizer):
-    return Vocabulary(SimpleNamespace(name="test", tokenizer=tokenizer), len(tokenizer) + 16)
+    return Vocabulary(
+        SimpleNamespace(name="test", tokenizer=tokenizer, eos_token_ids=()), len(tokenizer) + 16
+    )
 
 
 def streamed(tokenizer, ids, stop=()):
     """The pieces, and how many tokens were taken."""
-    stream, pieces = vocabulary(tokenizer).text_stream(stop), []
+    stream, pieces = TextStream(vocabulary(tokenizer), stop), []
     for token in ids:
         pieces.append(stream.push(token))
         if stream.stopped:
@@ -66,7 +68,7 @@ def test_text_is_held_only_while_it_could_be_a_stop_string_or_half_a_character()
 
 def test_nothing_follows_a_stop():
     tokenizer = byte_level()
-    stream = vocabulary(tokenizer).text_stream(["b"])
+    stream = TextStream(vocabulary(tokenizer), ["b"])
     assert [stream.push(token) for token in encoded(tokenizer, "abc")] + [stream.finish()] == [
         "a",
         "",
@@ -78,7 +80,7 @@ def test_nothing_follows_a_stop():
 @both_kinds
 def test_a_stream_keeps_no_history(make):
     tokenizer = make()
-    stream = vocabulary(tokenizer).text_stream(["aaab"])
+    stream = TextStream(vocabulary(tokenizer), ["aaab"])
     for token in encoded(tokenizer, "😀" + "a" * 2000):
         stream.push(token)
     assert (

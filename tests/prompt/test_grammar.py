@@ -101,22 +101,41 @@ def test_a_format_may_force_the_text_of_a_control_token(make):
     assert random_answer(make, 0, choices=[text]) == text
 
 
+@both_kinds
+@pytest.mark.parametrize(
+    ("form", "bare"),
+    [
+        ({"choices": ["a", "b"]}, {"a", "b"}),
+        ({"regex": "^a?$"}, {"", "a"}),
+        ({"regex": ""}, {""}),
+        ({"json_schema": {"enum": [1, "a"]}}, {"1", '"a"'}),
+    ],
+)
+def test_a_format_begins_with_its_lead(make, form, bare):
+    def answers(**lead):
+        return {random_answer(make, seed, **form, **lead) for seed in range(16)}
+
+    assert answers(lead="\n") == {f"\n{text}" for text in bare}
+    assert answers(may_lead=True) == {f" {text}" for text in bare}
+
+
+def test_a_space_that_the_format_allows_is_no_lead():
+    assert grammars().compile(choices=["a", " b"], may_lead=True).lead == ""
+    assert random_answer(byte_level, 0, regex=" ?a", lead=" ") == "  a"
+
+
 def test_a_schema_is_compiled_once_and_its_answers_are_independent(monkeypatch):
     schema = {"enum": ["cached"]}
     first = grammars().compile(json_schema=schema)
     start = allowed(first)
     first.accept(start[0])
-    monkeypatch.setattr(Grammars, "_new_matcher", None)
+    monkeypatch.setattr("fastlook._prompt.grammar._new_grammar", None)
     assert allowed(grammars().compile(json_schema=json.loads(json.dumps(schema)))) == start != allowed(first)
 
 
 def test_a_token_outside_the_mask_is_an_error():
     with pytest.raises(GenerationError, match="format"):
         grammars().compile(regex="a+").accept(byte_level().convert_tokens_to_ids("z"))
-
-
-def test_no_format_gives_no_grammar():
-    assert grammars().compile() is None
 
 
 @pytest.mark.parametrize(
@@ -186,4 +205,4 @@ def test_grammars_that_were_slow_to_compile_do_not_pile_up(monkeypatch):
     slow = Grammars(checkpoint(byte_level), VOCAB_SIZE, Limits())
     for letter in "abcd":
         slow.compile(regex=letter)
-    assert list(slow._matchers) == [("regex", "c"), ("regex", "d")]
+    assert [key[:2] for key in slow._cache] == [("regex", "c"), ("regex", "d")]

@@ -1,7 +1,9 @@
 """`fastlook ask`: one question, one streamed answer."""
 
 import os
+import sys
 import warnings
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -9,7 +11,7 @@ import typer
 
 import fastlook
 from fastlook._cli.flags import with_generate_flags, with_load_flags
-from fastlook._cli.terminal import print_json, print_piece
+from fastlook._cli.terminal import as_text, print_json, print_piece
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookWarning, InputError
 
@@ -44,11 +46,32 @@ def ask(
             print_json(asdict(model.generate(prompt, pictures, **options)))
             return
         with model.stream(prompt, pictures, **options) as stream:
-            try:
-                for piece in stream:
-                    print_piece(piece)
-            finally:
-                print_piece("\n")
+            print_reply(stream)
+
+
+def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], None] | None = None) -> None:
+    """Thoughts go to stderr, so that a pipe gets only the answer."""
+    is_thinking = False
+    try:
+        for piece in stream:
+            if keep:
+                keep(piece)
+            if piece.is_reasoning:
+                print(as_text(piece), end="", file=sys.stderr, flush=True)
+            else:
+                if is_thinking:
+                    print("\n", file=sys.stderr, flush=True)
+                print_piece(piece)
+            is_thinking = piece.is_reasoning
+    finally:
+        if is_thinking:
+            print(file=sys.stderr, flush=True)
+        print_piece("\n")
+    if is_thinking and stream.answer and stream.answer.finish_reason == "length":
+        message = (
+            "The model was still thinking at its last token. Set --max-thinking-tokens below --max-tokens."
+        )
+        warnings.warn(message, FastlookWarning, stacklevel=1)
 
 
 def _names_a_file(argument: str) -> bool:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fastlook
+from fastlook._cli.ask import print_reply
 from fastlook._cli.flags import with_generate_flags, with_load_flags
-from fastlook._cli.terminal import print_error, print_note, print_piece
+from fastlook._cli.terminal import print_error, print_note
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, InputError
 
@@ -83,17 +84,14 @@ class Conversation:
     def _answer(self, text: str) -> None:
         parts = [{"type": "image", "image": image} for image in self._waiting_images]
         turns = [*self._messages, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
-        pieces = []
-        with self._model.stream(turns, **self._options) as stream:
-            try:
-                for piece in stream:
-                    pieces.append(str(piece))
-                    print_piece(piece)
-            except KeyboardInterrupt:
-                pass  # what was shown stays in the conversation, so that the next turn can refer to it
-            finally:
-                print_piece("\n")
-        self._messages = [*turns, {"role": "assistant", "content": "".join(pieces)}]
+        pieces: list[fastlook.Piece] = []
+        # After Ctrl-C what was shown stays in the conversation, so that the next turn can refer to it.
+        with self._model.stream(turns, **self._options) as stream, contextlib.suppress(KeyboardInterrupt):
+            print_reply(stream, pieces.append)
+        reply = {"role": "assistant", "content": "".join(p for p in pieces if not p.is_reasoning)}
+        if thoughts := "".join(p for p in pieces if p.is_reasoning):
+            reply["reasoning_content"] = thoughts
+        self._messages = [*turns, reply]
         self._waiting_images = []
 
 

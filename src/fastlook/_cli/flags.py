@@ -25,6 +25,7 @@ class Flag:
     metavar: str | None
     help: str
     convert: Callable[[Any], Any] | None = None  # from the parsed value to the library's; raises ValueError
+    negatable: bool = False  # has a --no- form
 
 
 def _read_json(file_or_json: str) -> Any:
@@ -98,8 +99,14 @@ GENERATE_FLAGS = {
     "stop": Flag(list[str], "TEXT", "End the answer before this text. May be repeated."),
     "logprobs": Flag(int, "N", "Report log-probabilities, with the N likeliest tokens at each place."),
     "ignore_eos": Flag(bool, None, "Go on past the model's end tokens."),
+    "skip_special_tokens": Flag(
+        bool, None, "Leave special tokens out of the text, as by default.", negatable=True
+    ),
     "max_image_tokens": Flag(int, "N", "Most tokens for each image. Fewer are faster and show less detail."),
     "raw": Flag(bool, None, "Take the prompt as it is, with no chat template."),
+    "thinking": Flag(bool, None, "Think before answering. Default: the model's way.", negatable=True),
+    "max_thinking_tokens": Flag(int, "N", "Close the thoughts after N tokens, and let the answer follow."),
+    "template_options": Flag(str, "FILE", "The chat template's variables: a JSON file, or JSON.", _read_json),
     "tools": Flag(str, "FILE", "OpenAI-style tool definitions: a JSON file, or JSON.", _read_json),
     "json_schema": Flag(str, "FILE", "The answer follows this schema: a JSON file, or JSON.", _read_json),
     "regex": Flag(str, "PATTERN", "The answer matches this regular expression."),
@@ -163,7 +170,8 @@ def _with_flags(
 
 
 def _parameter(name: str, flag: Flag) -> inspect.Parameter:
-    option = typer.Option(flag_name(name), metavar=flag.metavar, help=flag.help, show_default=False)
+    spelling = flag_name(name) + (f"/{flag_name('no_' + name)}" if flag.negatable else "")
+    option = typer.Option(spelling, metavar=flag.metavar, help=flag.help, show_default=False)
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[flag.kind | None, option]
     )

@@ -34,6 +34,7 @@ class Answer:
     timings: Timings
     logprobs: list[TokenLogprob] | None = None
     acceptance_rate: float | None = None  # the share of drafted tokens that were kept, if any was drafted
+    reasoning: str | None = None  # the thoughts before `text`, if any were set apart
 
     def __str__(self) -> str:
         return self.text
@@ -43,6 +44,7 @@ class Piece(str):
     """A piece of streamed text. With `logprobs=`, it carries the tokens since the piece before."""
 
     logprobs: tuple[TokenLogprob, ...] = ()
+    is_reasoning: bool = False  # part of `answer.reasoning` rather than of `answer.text`
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from fastlook._engine.failures import out_of_memory
 from fastlook._engine.loop import Loop
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
+from fastlook._engine.reply import plan_reply
 from fastlook._engine.request import Event, Outcome, Request
 from fastlook._engine.settings import read_settings
 from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
@@ -170,9 +171,6 @@ class Model:
         def start(send: Callable[[Event], None]) -> Callable[[], None]:
             self._worker.check_open()
             settings = read_settings(options, self._defaults, self._vocab_size)
-            grammar = self._grammars.compile(
-                *(options.get(name) for name in ("json_schema", "regex", "choices"))
-            )
             try:
                 built = self._prompts.build(
                     prompt,
@@ -180,13 +178,18 @@ class Model:
                     raw=settings.raw,
                     max_image_tokens=settings.max_image_tokens,
                     tools=options.get("tools"),
+                    template_options=settings.template_options,
+                    continue_final_message=settings.continue_final_message,
                 )
             except MemoryError:
                 raise out_of_memory("cpu") from None
+            reply = plan_reply(
+                built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
+            )
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
-            job = Job(built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace)
+            job = Job(built, settings.sampling, min(settings.max_tokens or room, room), reply.grammar, trace)
             self._check_known(max(built.text_ids(), default=0))
-            request = Request(job, settings, self._vocabulary, self._end_tokens, started, send, streams)
+            request = Request(job, reply, self._vocabulary, started, send, streams)
             self._worker.submit(request)
             return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives
 

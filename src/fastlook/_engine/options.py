@@ -23,8 +23,13 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     logprobs: int | None  # 0 reports the chosen tokens; n adds the n likeliest at each place, up to 20
     ignore_eos: bool | None
+    skip_special_tokens: bool | None  # default: True
     max_image_tokens: int | None  # per image
     raw: bool | None  # take a string prompt as it is, with no chat template
+    continue_final_message: bool | None  # go on with the last message, an assistant's
+    thinking: bool | None  # default: as the chat template has it
+    max_thinking_tokens: int | None  # then the thoughts are closed and the answer follows
+    template_options: Mapping[str, Any] | None  # variables for the chat template
     tools: Sequence[Mapping[str, Any]] | None  # OpenAI-style definitions for the chat template
     json_schema: Mapping[str, Any] | type | None  # a schema or a Pydantic class
     regex: str | None

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from fastlook._engine.answer import Answer, FinishReason, Piece, Timings, TokenLogprob
-from fastlook._engine.settings import Settings
+from fastlook._engine.reply import Reply
 from fastlook._errors import FastlookError
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._runtime.job import Job
@@ -20,9 +20,8 @@ class Request:
     def __init__(
         self,
         job: Job,
-        settings: Settings,
+        reply: Reply,
         vocabulary: Vocabulary,
-        end_tokens: frozenset[int],
         started: float,
         send: Callable[[Event], None],
         streams: bool,
@@ -30,11 +29,11 @@ class Request:
         self.job = job
         self.send = send
         self._vocabulary = vocabulary
-        # A grammar that has ended allows nothing more, whatever ignore_eos says.
-        self._end_tokens = frozenset() if settings.ignore_eos and not job.grammar else end_tokens
+        self._end_tokens = reply.end_tokens
         self._streams = streams
-        self._text = vocabulary.text_stream(settings.stop)
+        self._text = reply.text
         self._pieces: list[str] = []
+        self._thoughts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._logprobs_sent = 0
         self._started = self._first_token_at = started
@@ -53,11 +52,15 @@ class Request:
             job.penalties.record(token)
         if job.grammar:
             job.grammar.accept(token)
+            if not job.grammar.binds:
+                job.grammar = None
         text = self._text.push(token)
         if self._text.stopped or (job.grammar and job.grammar.complete):
             return self._finish(text, "stop")
         if len(job.tokens) == job.limit:
             return self._finish(text, "length")
+        if self._text.thought:
+            self._emit(self._text.take_thought(), is_reasoning=True)
         if text:
             self._emit(text)
         return None
@@ -66,10 +69,12 @@ class Request:
         raw = self._vocabulary.token_bytes(token)
         return TokenLogprob(token, raw.decode(errors="replace"), logprob, tuple(raw), top)
 
-    def _emit(self, text: str) -> None:
-        self._pieces.append(text)
+    def _emit(self, text: str, is_reasoning: bool = False) -> None:
+        (self._thoughts if is_reasoning else self._pieces).append(text)
         if self._streams:
             piece = Piece(text)
+            if is_reasoning:
+                piece.is_reasoning = True
             if self._logprobs:
                 piece.logprobs = tuple(self._logprobs[self._logprobs_sent :])
                 self._logprobs_sent = len(self._logprobs)
@@ -78,6 +83,8 @@ class Request:
     def _finish(self, text: str, reason: FinishReason) -> Answer:
         job, now = self.job, time.perf_counter()
         text += self._text.finish()
+        if self._text.thought:
+            self._emit(self._text.take_thought(), is_reasoning=True)
         if text or len(self._logprobs) > self._logprobs_sent:
             self._emit(text)
         return Answer(
@@ -93,4 +100,5 @@ class Request:
             ),
             logprobs=None if job.sampling.logprobs is None else self._logprobs,
             acceptance_rate=job.accepted / job.drafted if job.drafted else None,
+            reasoning="".join(self._thoughts) if self._text.has_thought else None,
         )

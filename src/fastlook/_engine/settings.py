@@ -11,6 +11,7 @@ from typing import Any
 
 from fastlook._engine.options import Options
 from fastlook._errors import InputError, LimitError
+from fastlook._prompt.thinking import SWITCH
 from fastlook._runtime.job import Sampling
 
 _MAX_LOGPROBS = 20
@@ -24,7 +25,13 @@ class Settings:
     max_image_tokens: int | None
     stop: tuple[str, ...]
     ignore_eos: bool
+    skip_special_tokens: bool
     raw: bool
+    continue_final_message: bool
+    thinking: bool | None
+    max_thinking_tokens: int | None
+    template_options: dict[str, Any]  # with the switch for `thinking`
+    formats: dict[str, Any]  # those given of json_schema, regex and choices
 
 
 def _shown(value: Any) -> str:
@@ -82,6 +89,27 @@ def _from_json_key(key: Any) -> Any:
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 
+def _template_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    options = given.get("template_options", {})
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise InputError(
+            f"template_options must map names to values, not {_shown(options)}.", "template_options"
+        )
+    if options and given.get("raw"):
+        raise InputError(
+            "template_options are for the chat template, so they cannot go with raw=True.", "template_options"
+        )
+    if not isinstance(switch := options.get(SWITCH), bool | None):
+        raise InputError(
+            f"In template_options, {SWITCH} must be True or False, not {_shown(switch)}.", "template_options"
+        )
+    if "thinking" not in given:
+        return dict(options)
+    if _flag("thinking", given["thinking"]) != switch and switch is not None:
+        raise InputError(f"thinking and template_options' {SWITCH} disagree. Give one of them.", "thinking")
+    return {**options, SWITCH: given["thinking"]}
+
+
 def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab_size: int) -> Settings:
     for name in options.keys() - Options.__annotations__.keys():
         close = difflib.get_close_matches(str(name), Options.__annotations__, 1)
@@ -113,11 +141,18 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         logit_bias=_biases(values.get("logit_bias", {}), vocab_size),
         logprobs=optional("logprobs", 0, _MAX_LOGPROBS),
     )
+    template_options = _template_options(given)
     return Settings(
         sampling=sampling,
         max_tokens=optional("max_tokens", 1),
         max_image_tokens=optional("max_image_tokens", 1),
         stop=_stop_strings(values.get("stop", ())),
         ignore_eos=_flag("ignore_eos", values.get("ignore_eos", False)),
+        skip_special_tokens=_flag("skip_special_tokens", values.get("skip_special_tokens", True)),
         raw=_flag("raw", values.get("raw", False)),
+        continue_final_message=_flag("continue_final_message", values.get("continue_final_message", False)),
+        thinking=template_options.get(SWITCH),
+        max_thinking_tokens=optional("max_thinking_tokens", 0),
+        template_options=template_options,
+        formats={name: given[name] for name in ("json_schema", "regex", "choices") if name in given},
     )

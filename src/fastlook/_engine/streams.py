@@ -46,7 +46,7 @@ class _Receiver:
 
 
 class Stream(_Receiver):
-    """An iterator of pieces of text, which join to `answer.text`."""
+    """An iterator of pieces of text, which join to `answer.reasoning` and then to `answer.text`."""
 
     def __init__(self, start: Start) -> None:
         self._events: SimpleQueue[Event] = SimpleQueue()

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
-from fastlook._errors import InputError, LimitError
+from fastlook._errors import ContextLengthError, InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.cache import PictureReader
 from fastlook._media.picture import Picture
@@ -13,14 +13,14 @@ from fastlook._media.reader import snapshot
 from fastlook._models.family import Vision
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.image_budget import fit_images, tightest
-from fastlook._prompt.messages import ImagePart, checked_text, image_parts, plain_json, read_messages
+from fastlook._prompt.messages import ImagePart, Message, checked_text, image_parts, plain_json, read_messages
 from fastlook._prompt.prompt import PlacedImage, Prompt, assemble, place_image
 from fastlook._prompt.template import ChatTemplate
+from fastlook._prompt.thinking import SWITCH, Thinking
 
 if TYPE_CHECKING:
     from fastlook._checkpoint.checkpoint import Checkpoint
 
-_LONGEST_TOKEN = 256  # characters; lets a huge text be refused without tokenizing it
 _MAX_DECODING_THREADS = 8
 
 
@@ -41,12 +41,17 @@ class PromptBuilder:
             vision.placeholder if vision else "",
             self._encoder,
         )
+        self.thinking = Thinking(checkpoint, self._encoder.encode_inside)
         # As in transformers: a text model's template writes its own BOS, and a processor adds one.
         self._template_needs_start = vision is not None or checkpoint.chat_template is None
 
     @property
     def supports_tools(self) -> bool:
         return self._template.supports_tools
+
+    @property
+    def answer_lead(self) -> str:
+        return self._template.answer_lead
 
     def build(
         self,
@@ -56,10 +61,15 @@ class PromptBuilder:
         raw: bool = False,
         max_image_tokens: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
     ) -> Prompt:
         """Raises `InputError` for anything that the model cannot be asked."""
         sources = _as_list(snapshot(images, self._limits) if _is_iterator(images) else images)
-        if raw:
+        options = (
+            plain_json(template_options, "template_options", "template_options") if template_options else {}
+        )
+        if raw:  # which is always continued
             if tools:
                 raise InputError("tools need the chat template, so they cannot go with raw=True.", "tools")
             text, parts = checked_text(prompt, "With raw=True, the prompt"), list(map(ImagePart, sources))
@@ -68,9 +78,17 @@ class PromptBuilder:
             messages = read_messages(prompt, sources)
             parts = image_parts(messages)
             self._check_image_count(len(parts))
-            text = self._template.render(messages, self._checked_tools(tools))
-        if len(text) > self._context * _LONGEST_TOKEN:
-            raise self._too_long(f"{len(text):,} characters", with_images=False)
+            if continue_final_message:
+                _check_continuable(messages[-1])
+            # Before the slower work of rendering. Templates may drop the thoughts in an assistant's text.
+            given = (part for message in messages if message.role != "assistant" for part in message.parts)
+            self._refuse_if_huge("".join(part for part in given if isinstance(part, str)))
+            text = self._template.render(
+                messages, self._checked_tools(tools), options, continue_final_message
+            )
+        if options.get(SWITCH) is False:
+            text = self.thinking.closed(text)
+        self._refuse_if_huge(text)
         ids = self._encoder.encode(text, add_start=raw or self._template_needs_start)
         if not ids:
             raise InputError(
@@ -143,13 +161,25 @@ class PromptBuilder:
             )
         return plain
 
+    def _refuse_if_huge(self, text: str) -> None:
+        if self._encoder.surely_exceeds(text, self._context):
+            raise self._too_long(f"{len(text):,} characters", with_images=False)
+
     def _too_long(self, size: str, *, with_images: bool) -> InputError:
-        return InputError(
+        return ContextLengthError(
             f"The prompt has {size}{' with its images at their smallest' if with_images else ''}, "
             f"and the context holds {self._context:,} tokens. "
             f"Shorten it{', send fewer images' if with_images else ''}, "
             "or load the model with a larger context.",
             "prompt",
+        )
+
+
+def _check_continuable(last: Message) -> None:
+    if last.role != "assistant" or last.tool_calls or not (last.parts and isinstance(last.parts[-1], str)):
+        raise InputError(
+            "continue_final_message needs a list of messages that ends in an assistant's text.",
+            "continue_final_message",
         )
 
 

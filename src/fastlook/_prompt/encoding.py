@@ -7,12 +7,15 @@ The prompt is therefore tokenized in one piece, exactly as transformers does it.
 
 import re
 from collections.abc import Collection, Iterable
-from itertools import groupby
+from itertools import accumulate, groupby, pairwise
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 _BREAK = "\ufdd0\ufdef\ufdd0"  # noncharacters, which Unicode sets aside for a program's own use
+_LONGEST_TOKEN = 256  # characters
+_SLICE = 2**14  # characters that are searched or tokenized while other threads wait: some milliseconds
+_TOKENS_PER_CUT = 64  # more than cutting a text in two adds to its tokens
 _MARKUP = re.compile(r"[<>\[\]|]")
 
 
@@ -43,6 +46,21 @@ class TextEncoder:
         ids = (self._breakable if _BREAK in text else self._exact).encode(text)
         return self._start_ids + ids if add_start and ids[:1] != [self._bos_id] else ids
 
+    def encode_inside(self, text: str) -> list[int]:
+        """The tokens of a text in the middle of a reply, where no tokenizer puts a space first."""
+        before = self._exact.encode("\0")
+        return self._exact.encode("\0" + text)[len(before) :]
+
+    def surely_exceeds(self, text: str, tokens: int) -> bool:
+        """Reads no more of a huge text than it takes to tell. Texts near the limit give False."""
+        if len(text) <= max(4 * tokens, _SLICE):
+            return False
+        if len(text) > _LONGEST_TOKEN * tokens:
+            return True
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        counts = (len(self._breakable.encode(each)) - _TOKENS_PER_CUT for each in slices)
+        return any(total > tokens for total in accumulate(counts))
+
 
 class _Breaker:
     def __init__(self, tokens: Iterable[str]) -> None:
@@ -56,7 +74,11 @@ class _Breaker:
         self._longest = max(map(len, tokens), default=0)
 
     def apply(self, text: str) -> str:
-        text = self._starts.sub(rf"\g<0>{_BREAK}", text)
+        cuts = [0]
+        for start in range(0, len(text), _SLICE):
+            found = self._starts.finditer(text, start, start + _SLICE + self._longest)
+            cuts += [match.end() for match in found if match.start() < start + _SLICE]
+        text = _BREAK.join(text[start:end] for start, end in pairwise([*cuts, len(text)]))
         # The next part could finish a token that this one begins, and templates may trim the space between.
         end = len(text.rstrip())
         for start in range(end - 1, max(end - self._longest, -1), -1):
@@ -95,5 +117,8 @@ class _View:
         self._true_ids = {own: true_id for own, true_id in own_ids.items() if own != true_id}
 
     def encode(self, text: str) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=False).ids
+        if len(text) < _SLICE:
+            ids = self.tokenizer.encode(text, add_special_tokens=False).ids
+        else:  # only the batch calls release the GIL
+            ids = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
         return [self._true_ids.get(i, i) for i in ids] if self._true_ids else ids

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -35,20 +36,54 @@ class DeadEndError(GenerationError, InputError):
     """A format that fails only in mid-answer. It is still bad input, so a server's client must not retry."""
 
 
-class Grammar:
-    """One answer's progress through a grammar."""
+class Grammar(ABC):
+    """One reply's progress through its constraint. This is all that the engine knows of it."""
 
-    def __init__(self, matcher: "LLMatcher", param: str) -> None:
+    @property
+    @abstractmethod
+    def complete(self) -> bool:
+        """Whether nothing but the end may follow."""
+
+    @property
+    def binds(self) -> bool:
+        """False once no later token can be forbidden."""
+        return True
+
+    @abstractmethod
+    def fill_mask(self, row: NDArray[np.int32]) -> None:
+        """Sets bit `t % 32` of `row[t // 32]` for each token `t` that may come next. `row` is contiguous."""
+
+    @abstractmethod
+    def accept(self, token_id: int) -> None: ...
+
+    @abstractmethod
+    def allowed_prefix(self, token_ids: list[int]) -> int:
+        """How many of these tokens could come next, one after another."""
+
+    @abstractmethod
+    def copy(self) -> "Grammar": ...
+
+    def after(self, token_ids: list[int]) -> "Grammar":
+        """Where the reply would stand if it went on with these tokens."""
+        later = self.copy() if token_ids else self
+        for token_id in token_ids:
+            later.accept(token_id)
+        return later
+
+
+class FormatGrammar(Grammar):
+    """`lead` is the whitespace that may come before the format, and is no part of the answer."""
+
+    def __init__(self, matcher: "LLMatcher", param: str, lead: str) -> None:
+        self.lead = lead
         self._matcher = matcher
         self._param = param
 
     @property
     def complete(self) -> bool:
-        """Whether nothing but the end may follow."""
         return self._matcher.is_stopped()
 
     def fill_mask(self, row: NDArray[np.int32]) -> None:
-        """Sets bit `t % 32` of `row[t // 32]` for each token `t` that may come next. `row` is contiguous."""
         self._matcher.unsafe_compute_mask_ptr(row.ctypes.data, row.nbytes)
         self._check()
 
@@ -58,15 +93,10 @@ class Grammar:
             self._check()
 
     def allowed_prefix(self, token_ids: list[int]) -> int:
-        """How many of these tokens could come next, one after another."""
         return self._matcher.validate_tokens(token_ids)
 
-    def after(self, token_ids: list[int]) -> "Grammar":
-        """Where the answer would stand if it went on with these tokens."""
-        later = Grammar(self._matcher.deep_copy(), self._param) if token_ids else self
-        for token_id in token_ids:
-            later.accept(token_id)
-        return later
+    def copy(self) -> "FormatGrammar":
+        return FormatGrammar(self._matcher.deep_copy(), self._param, self.lead)
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -87,59 +117,43 @@ class Grammars:
         self._limits = limits
         self._lock = threading.Lock()
         self._tokenizer: LLTokenizer | None = None
-        self._matchers: OrderedDict[tuple[str, str], tuple[LLMatcher, float]] = OrderedDict()
+        self._cache: OrderedDict[tuple[object, ...], tuple[FormatGrammar, float]] = OrderedDict()
 
     def compile(
-        self, json_schema: object = None, regex: object = None, choices: object = None
-    ) -> Grammar | None:
-        """A fresh grammar for one answer, or None if no format is asked for."""
+        self,
+        json_schema: object = None,
+        regex: object = None,
+        choices: object = None,
+        *,
+        lead: str = "",
+        may_lead: bool = False,
+    ) -> FormatGrammar:
+        """A fresh grammar for the one format given. It begins with `lead`, or with a space if `may_lead`."""
         formats = {"json_schema": json_schema, "regex": regex, "choices": choices}
-        given = [param for param, value in formats.items() if value is not None]
-        if not given:
-            return None
-        if len(given) > 1:
-            raise InputError(f"Give only one of {' and '.join(given)}.", given[1])
-        param = given[0]
+        param, *others = [param for param, value in formats.items() if value is not None]
+        if others:
+            raise InputError(f"Give only one of {' and '.join([param, *others])}.", others[0])
         source = source_of(param, formats[param], self._limits)
 
-        key = param, source
+        key = param, source, lead, may_lead
         with self._lock:
-            if key in self._matchers:
-                self._matchers.move_to_end(key)
-                return Grammar(self._matchers[key][0].deep_copy(), param)
-        build = partial(self._new_matcher, self._shared_tokenizer(), param, source)
+            if key in self._cache:
+                self._cache.move_to_end(key)
+                return self._cache[key][0].copy()
+        build = partial(_new_grammar, self._shared_tokenizer(), *key)
         start = time.perf_counter()
-        matcher = _on_deep_stack(build, (16 + len(source) // _SOURCE_BYTES_PER_STACK_MIB) * 2**20)
+        grammar = _on_deep_stack(build, (16 + len(source) // _SOURCE_BYTES_PER_STACK_MIB) * 2**20)
         with self._lock:
-            self._remember(key, matcher, time.perf_counter() - start)
-            return Grammar(matcher.deep_copy(), param)
+            self._remember(key, grammar, time.perf_counter() - start)
+            return grammar.copy()
 
-    def _remember(self, key: tuple[str, str], matcher: "LLMatcher", seconds: float) -> None:
-        kept = self._matchers
-        kept[key] = matcher, seconds
+    def _remember(self, key: tuple[object, ...], grammar: FormatGrammar, seconds: float) -> None:
+        kept = self._cache
+        kept[key] = grammar, seconds
         while len(kept) > _CACHED_GRAMMARS or (
             len(kept) > 1 and sum(cost for _, cost in kept.values()) > _CACHED_SECONDS
         ):
             kept.popitem(last=False)
-
-    def _new_matcher(self, tokenizer: "LLTokenizer", param: str, source: str) -> "LLMatcher":
-        from llguidance import LLMatcher
-
-        try:
-            if param == "json_schema":
-                grammar = LLMatcher.grammar_from_json_schema(source, _JSON_DEFAULTS, _JSON_LAYOUT)
-            elif param == "regex":
-                grammar = LLMatcher.grammar_from_regex(source)
-            else:
-                grammar = LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {source}")
-        except ValueError as error:
-            raise InputError(f"{param} cannot be used: {error}", param) from None
-        matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        trial = matcher.deep_copy()
-        trial.compute_bitmask()  # a grammar that nothing satisfies fails only here
-        if trial.is_error():
-            raise InputError(f"{param} cannot be used: {_reason(trial)}", param)
-        return matcher
 
     def _shared_tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
@@ -153,6 +167,40 @@ class Grammars:
                     json.dumps(description), n_vocab=self._vocab_size, eos_token=self._eos_token_ids or None
                 )
             return self._tokenizer
+
+
+def _new_grammar(
+    tokenizer: "LLTokenizer", param: str, source: str, lead: str, may_lead: bool
+) -> FormatGrammar:
+    from llguidance import LLMatcher
+
+    try:
+        if param == "json_schema":
+            alone = LLMatcher.grammar_from_json_schema(source, _JSON_DEFAULTS, _JSON_LAYOUT)
+        elif param == "regex":
+            alone = LLMatcher.grammar_from_regex(source)
+        else:
+            alone = json.dumps({"grammars": [{"lark_grammar": f"start: CHOICE\nCHOICE: {source}"}]})
+    except ValueError as error:
+        raise InputError(f"{param} cannot be used: {error}", param) from None
+
+    def matcher(start: str) -> "LLMatcher":
+        grammar = alone
+        if start:
+            body = json.loads(alone)["grammars"][0] | {"name": "body"}
+            grammar = json.dumps({"grammars": [{"lark_grammar": f"start: {start} @body"}, body]})
+        compiled = LLMatcher(tokenizer, grammar, log_level=0)
+        trial = compiled.deep_copy()
+        trial.compute_bitmask()  # a grammar that nothing satisfies fails only here
+        if trial.is_error():
+            raise InputError(f"{param} cannot be used: {_reason(trial)}", param)
+        return compiled
+
+    if not may_lead:
+        return FormatGrammar(matcher(json.dumps(lead) if lead else ""), param, lead)
+    if param != "json_schema" and (bare := matcher("")).validate_tokens(tokenizer.greedy_tokenize(" ")):
+        return FormatGrammar(bare, param, "")  # a first space is the format's own
+    return FormatGrammar(matcher('" "?'), param, " ")
 
 
 def _drop_tokens_from(vocab_size: int, description: dict[str, Any]) -> None:
@@ -174,7 +222,7 @@ def _disguise_control_tokens(description: dict[str, Any]) -> None:
         model["merges"] = [pair for pair in model["merges"] if names.isdisjoint((*pair, "".join(pair)))]
 
 
-def _on_deep_stack(work: Callable[[], "LLMatcher"], stack_bytes: int) -> "LLMatcher":
+def _on_deep_stack(work: Callable[[], FormatGrammar], stack_bytes: int) -> FormatGrammar:
     """llguidance recurses through a schema's references, and an overflow would end the process."""
     with ThreadPoolExecutor(1, "fastlook-grammar") as pool:
         with _STACK_SIZE_LOCK:

@@ -112,6 +112,8 @@ def _read_message(value: object, where: str) -> Message:
         content = [content]
     if not isinstance(content, list | tuple | None):
         raise _refusal(f"{where}.content must be a string or a list of parts, not {_kind(content)}.")
+    if isinstance(message.get("reasoning"), str):  # the name of `Answer`'s field, and vLLM's
+        message.setdefault("reasoning_content", message["reasoning"])
     parts = [_read_part(part, f"{where}.content[{i}]") for i, part in enumerate(content or ())]
     return Message(
         _ROLES[role],

@@ -5,6 +5,7 @@ a word. So each shape of conversation is first rendered with markers in place of
 form after another, until a form keeps every marker and every image.
 """
 
+import inspect
 import json
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,6 +17,7 @@ from typing import Any
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._prompt.encoding import TextEncoder
 from fastlook._prompt.messages import ImagePart, Message, ToolCall, image_parts
+from fastlook._prompt.thinking import SWITCH
 
 # For checkpoints with no template: a lone user message is simply continued.
 _TRANSCRIPT = (
@@ -30,6 +32,7 @@ _PROBE_TOOL = {
 }
 _MARK = "~~"
 _MAX_SHAPES = 256
+_MAX_WARNINGS = 32  # a server's clients choose the names
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class ChatTemplate:
         self._placeholder = placeholder
         self._encoder = encoder
         self._forms: dict[object, _Form] = {}
+        self._unread: set[str] = set()
 
     @cached_property
     def supports_tools(self) -> bool:
@@ -56,8 +60,27 @@ class ChatTemplate:
         except InputError:
             return False
 
-    def render(self, messages: list[Message], tools: list[Any] | None) -> str:
+    @cached_property
+    def answer_lead(self) -> str:
+        """The whitespace that the template puts between its call for an answer and the answer."""
+        question = Message("user", ("?",))
+        exchange = [question, Message("assistant", (_PROBE_NAME,))]
+        try:
+            asked, answered = (self._apply(m, self._form_for(m, False), None) for m in ([question], exchange))
+        except InputError:
+            return ""
+        lead = answered.partition(_PROBE_NAME)[0].removeprefix(asked)
+        return lead if lead.isspace() else ""
+
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None,
+        options: dict[str, Any],
+        continue_final_message: bool,
+    ) -> str:
         """The prompt's text, with one placeholder for each image, in the messages' order."""
+        self._check_options(options)
         if self._source is None and len(messages) > 1:
             warnings.warn(
                 "This model has no chat template, so the messages were written as a plain transcript. "
@@ -65,7 +88,28 @@ class ChatTemplate:
                 FastlookWarning,
                 stacklevel=2,
             )
-        return self._apply(messages, self._form_for(messages, bool(tools)), tools)
+        return self._apply(
+            messages, self._form_for(messages, bool(tools)), tools, options, continue_final_message
+        )
+
+    def _check_options(self, options: dict[str, Any]) -> None:
+        if options and (taken := options.keys() & self._reserved_names):
+            raise InputError(
+                f"template_options cannot set {min(taken)}, which fastlook sets itself.", "template_options"
+            )
+        for name in options.keys() - self._unread - {SWITCH}:
+            if name not in (self._source or "") and len(self._unread) < _MAX_WARNINGS:
+                self._unread.add(name)
+                warnings.warn(
+                    f"The chat template does not read {name[:60]!r}, so that template option has no effect.",
+                    FastlookWarning,
+                    stacklevel=2,
+                )
+
+    @cached_property
+    def _reserved_names(self) -> set[str]:
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        return {*own, "messages", "conversations"} - {"documents"}
 
     def _form_for(self, messages: list[Message], with_tools: bool) -> _Form:
         shape = with_tools, tuple(map(_shape, messages))
@@ -92,18 +136,29 @@ class ChatTemplate:
                 return form
         raise problem
 
-    def _apply(self, messages: list[Message], form: _Form, tools: list[Any] | None) -> str:
+    def _apply(
+        self,
+        messages: list[Message],
+        form: _Form,
+        tools: list[Any] | None,
+        options: dict[str, Any] | None = None,
+        continues: bool = False,
+    ) -> str:
         conversation = [self._as_dict(message, form) for message in form.rewrite(messages)]
         try:
             return self._tokenizer.apply_chat_template(
                 conversation,
                 tools=self._protected(tools) or None,
                 chat_template=self._source or _TRANSCRIPT,
-                add_generation_prompt=True,
+                add_generation_prompt=not continues,
+                continue_final_message=continues,
                 tokenize=False,
+                **self._protected(options or {}),
             )
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(f"The model's chat template refused the messages: {error}", "prompt") from error
+            raise InputError(
+                f"The model's chat template refused the messages: {error!s:.300}", "prompt"
+            ) from error
 
     def _as_dict(self, message: Message, form: _Form) -> dict[str, Any]:
         texts = [
