@@ -1,12 +1,14 @@
 import io
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from PIL import Image, TiffImagePlugin
 
 from fastlook import FastlookWarning, InputError, LimitError, Limits, read_image, read_pages
 from fastlook._media.reader import count_pages
-from tests.media.pictures import as_stored, distance, encode, pages, swapped_profile, upright
+from tests.media.pictures import FIXTURES, as_stored, distance, encode, pages, swapped_profile, upright
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -112,6 +114,46 @@ def test_a_pdf_is_drawn_upright_on_white_at_200_dpi():
     assert (image.size, image.getpixel((9, 2190)), level(image)) == ((1700, 2200), (255, 0, 0), 255)
     turned = read_image(pdf((612, 792), red_bottom, b"/Rotate 90"))
     assert (turned.size, turned.getpixel((9, 9))) == ((2200, 1700), (255, 0, 0))
+
+
+def ink(image, box=None):
+    return np.count_nonzero(np.asarray(image.convert("L").crop(box)) < 128)
+
+
+def test_fields_are_drawn_in_a_file_that_declares_no_form():
+    page = read_image(FIXTURES / "pdf-form-values-lost.pdf")
+    assert ink(page, (230, 45, 400, 105)) > 300 and ink(page, (228, 200, 272, 244)) > 100  # value and tick
+    undrawn = b"/Annots[<</Subtype/Widget/FT/Tx/T(a)/V(731.50)/DA(/Helv 12 Tf 0 g)/F 4/Rect[9 9 90 30]>>]"
+    assert ink(read_image(pdf((99, 40), b"", undrawn))) > 300
+
+
+def test_text_is_drawn_or_its_missing_font_is_warned_of():
+    with warnings.catch_warnings(record=True, action="always") as said:
+        page = read_image(FIXTURES / "pdf-cjk-blank.pdf")
+    is_blank = not ink(page, (0, 0, page.width, 340))  # which depends on the machine's fonts
+    assert ["fonts-noto-cjk" in str(each.message) for each in said] == [True] * is_blank
+
+
+@pytest.mark.parametrize(
+    ("font", "text"),
+    [
+        (
+            b"/Subtype/Type0/BaseFont/STSong-Light/Encoding/UniGB-UCS2-H/DescendantFonts[<</Type/Font"
+            b"/Subtype/CIDFontType0/BaseFont/STSong-Light/CIDSystemInfo<</Ordering(GB1)>> >>]",
+            b"3 Tr <5408>",
+        ),
+        (b"/Subtype/Type1/BaseFont/Symbol", b"(abg)"),
+        (
+            b"/Subtype/Type3/FontBBox[0 0 1 1]/FontMatrix[1 0 0 1 0 0]/FirstChar 97/LastChar 97/Widths[1]"
+            b"/CharProcs<</uni5408 4 0 R>>/Encoding<</Differences[97/uni5408]>>",
+            b"(a)",
+        ),
+    ],
+    ids=["a scan's hidden text", "Greek in a standard font", "a font that draws itself"],
+)
+def test_text_that_needs_no_font_is_not_warned_of(font, text):
+    resources = b"/Resources<</Font<</F<</Type/Font%s>> >> >>" % font
+    assert read_image(pdf((72, 72), b"BT /F 12 Tf 9 9 Td %s Tj ET" % text, resources)).size == (200, 200)
 
 
 def test_a_poster_is_drawn_smaller():

@@ -9,7 +9,7 @@ from PIL import Image
 
 from fastlook._errors import InputError
 from fastlook._limits import Limits, check_pixels
-from fastlook._media.srgb import to_eight_bits
+from fastlook._media.depth import deep_colour, to_eight_bits
 
 _LABEL = "The image array"
 _OVERSHOOT = 0.25  # how far below 0 resampling may push a float
@@ -58,7 +58,7 @@ def _eight_bits(values: NDArray[Any]) -> NDArray[np.uint8]:
     if kind == "b":
         return to_eight_bits(values, 1)
     if kind == "u" and size <= 2:
-        return values if size == 1 else to_eight_bits(values, 65535)
+        return values if size == 1 else deep_colour(values)
     low, high = float(values.min()), float(values.max())
     if not -_OVERSHOOT <= low <= high <= 65535:
         raise InputError(

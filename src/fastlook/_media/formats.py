@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from importlib import import_module
 
-from PIL import Image, ImageFile
+from PIL import ImageFile
 
 from fastlook._errors import InputError
 from fastlook._media.encoded import Encoded
@@ -38,9 +38,13 @@ _LOOKALIKES = {
     "an SVG drawing": rb"(?is).{0,4}\s*(<\?xml.{0,500})?<svg",
     "a web page": rb"(?is).{0,4}\s*<(!doctype html|html|head|body)",
     "a Git LFS pointer": rb"version https://git-lfs",
+    "a JPEG XL": rb"\xff\x0a|\0\0\0\x0cJXL ",
+    "a JPEG 2000": rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ",
+    "a Photoshop file": rb"8BPS",
     "a video": rb"(?s)....ftyp|\x1a\x45\xdf\xa3",
     "base64 text without its data: prefix": rb"/9j/|iVBORw0KGgo",
 }
+_HIERARCHICAL = (0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF)
 
 
 def format_of(encoded: Encoded) -> str:
@@ -60,41 +64,35 @@ def open_raster(data: bytes, format_name: str) -> ImageFile.ImageFile:
     return opener(io.BytesIO(data))
 
 
-def without_png_text(data: bytes) -> bytes:
-    kept, start = bytearray(data[:8]), 8
-    while start < len(data):
-        end = start + 12 + int.from_bytes(data[start : start + 4], "big")
-        if data[start + 4 : start + 8] not in (b"tEXt", b"zTXt", b"iTXt"):
-            kept += data[start:end]
-        start = end
-    return bytes(kept)
+def unsupported_feature(data: bytes, format_name: str, complaint: str) -> str | None:
+    """Why a file that its decoder refused may be sound. `complaint` is what the decoder said."""
+    if format_name == "TIFF":
+        return _unsupported_tiff(data, complaint)
+    if format_name == "JPEG" and _jpeg_process(data) in _HIERARCHICAL:
+        return "hierarchical coding"
+    if format_name == "HEIC" and (
+        codec := re.search(rb"infe\x02.{7}(vvc1|avc1|j2k1|jpeg|unci)", data, re.DOTALL)
+    ):
+        return None if b"hvc1" in data[: codec.end() + 4096] else f"coded as {codec[1].decode()}"
+    return complaint if re.search("(?i)unsupported|cannot handle|not implemented", complaint) else None
 
 
-def page_frames(image: Image.Image) -> list[int]:
-    """The frames that are pages. Only a TIFF has several, and its thumbnails and masks do not count."""
-    if image.format != "TIFF" or not getattr(image, "is_animated", False):
-        return [image.tell()]
-    from PIL.TiffImagePlugin import TiffImageFile
-
-    assert isinstance(image, TiffImageFile)
-    new_subfile_type, thumbnail_or_mask = 254, 0b101
-    start, frames = image.tell(), []
-    for frame in range(image.n_frames):
-        image.seek(frame)
-        if not image.tag_v2.get(new_subfile_type, 0) & thumbnail_or_mask:
-            frames.append(frame)
-    turn_to(image, start)
-    return frames or [0]
+def _unsupported_tiff(data: bytes, complaint: str) -> str | None:
+    if data.startswith(b"MM\0+"):
+        return "a big-endian BigTIFF"
+    if complaint in ("unknown pixel mode", "Invalid value for samples per pixel"):
+        return "its number or type of samples, such as colour in floating point"
+    if complaint.isdecimal():  # the key that Pillow's table lacks
+        return f"compression {complaint}"
+    # Pillow knows of WebP compression, but its libtiff is built without it.
+    return "WebP compression" if re.search(rb"(?s)RIFF....WEBPVP8", data) else None
 
 
-def turn_to(image: Image.Image, frame: int) -> None:
-    if image.tell() != frame:
-        image.seek(frame)
-
-
-def allocate(image: Image.Image) -> None:
-    """Pillow applies its global size limit to a TIFF only if it has to allocate the pixels itself."""
-    tags = getattr(image, "tag_v2", None)
-    if tags is not None and getattr(image, "tile", None):
-        width, height = 256, 257
-        image.im = Image.new(image.mode, (tags[width], tags[height])).im
+def _jpeg_process(data: bytes) -> int | None:
+    """The marker of the frame header."""
+    place = 2
+    while place + 1 < len(data) and data[place] == 0xFF:
+        if 0xC0 <= (marker := data[place + 1]) <= 0xCF and marker not in (0xC4, 0xCC):
+            return marker
+        place += 2 + int.from_bytes(data[place + 2 : place + 4])
+    return None

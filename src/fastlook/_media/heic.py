@@ -20,13 +20,15 @@ class Heic:
         self._encoded, self._limits = encoded, limits
 
     def read(self, index: int) -> Image.Image:
-        from fastlook._media.srgb import normalize  # not at the top, since the worker needs no NumPy
+        from fastlook._media.cicp import Cicp  # not at the top, since the worker needs no NumPy
+        from fastlook._media.srgb import normalize
 
-        return normalize(_decode(self._encoded, self._limits))
+        image, cicp = _decode(self._encoded, self._limits)
+        return normalize(image, Cicp(*cicp))
 
 
-def _decode(encoded: Encoded, limits: Limits) -> Image.Image:
-    """The primary image, upright, with its colour profile in `info`."""
+def _decode(encoded: Encoded, limits: Limits) -> tuple[Image.Image, list[int]]:
+    """The primary image, upright and with its colour profile in `info`, and its primaries and transfer."""
     worker = subprocess.run(
         [sys.executable, "-P", "-m", "fastlook._media.heic", str(limits.max_image_pixels)],
         input=encoded.data,
@@ -43,7 +45,7 @@ def _decode(encoded: Encoded, limits: Limits) -> Image.Image:
     check_pixels(width, height, encoded.label, limits)
     image = Image.frombytes(header["mode"], (width, height), body[header["profile_bytes"] :])
     image.info["icc_profile"] = bytes(body[: header["profile_bytes"]])
-    return image
+    return image, header["cicp"]
 
 
 def _work() -> None:
@@ -55,7 +57,9 @@ def _work() -> None:
     # libheif turns the pixels upright itself, and may find another size while it decodes.
     pixels = image.data if image.size[0] * image.size[1] <= max_pixels else b""
     profile = image.info.get("icc_profile") or b""
-    header = {"size": image.size, "mode": image.mode, "profile_bytes": len(profile)}
+    stated = image.info.get("nclx_profile") or {}
+    cicp = [stated.get(key, 1) for key in ("color_primaries", "transfer_characteristics")]
+    header = {"size": image.size, "mode": image.mode, "profile_bytes": len(profile), "cicp": cicp}
     output.write(json.dumps(header).encode() + b"\n" + profile)
     output.write(pixels)
 

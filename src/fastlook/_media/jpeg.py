@@ -1,4 +1,4 @@
-"""A shorter way for the commonest image: an upright sRGB JPEG, decoded straight into an array."""
+"""JPEGs through simplejpeg, which decodes straight into an array, and tells when data is missing."""
 
 import numpy as np
 import simplejpeg
@@ -11,7 +11,7 @@ from fastlook._media.srgb import needs_nothing
 
 
 def decode_plain_jpeg(encoded: Encoded, limits: Limits) -> NDArray[np.uint8] | None:
-    """The pixels that `Document` would give, since both use libjpeg-turbo. None leaves the file to it."""
+    """An upright sRGB JPEG's pixels, the same as Pillow's. None leaves any other file to `Document`."""
     if formats.format_of(encoded) != "JPEG":
         return None
     try:
@@ -26,3 +26,14 @@ def decode_plain_jpeg(encoded: Encoded, limits: Limits) -> NDArray[np.uint8] | N
     except Exception:  # `Document` has the messages, and forgives more
         return None
     return pixels if decoded.shape == pixels.shape else None
+
+
+def with_end_marker(data: bytes) -> bytes:
+    """The file made whole, or nothing if it lacks more. Pillow would fill in the rest with grey."""
+    whole = data + b"\xff\xd9"
+    try:
+        stored = simplejpeg.decode_jpeg_header(whole)[2]
+        simplejpeg.decode_jpeg(whole, "CMYK" if stored in ("CMYK", "YCCK") else "GRAY", strict=True)
+    except ValueError:
+        return b""
+    return whole
