@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastlook import GenerationError, InputError
-from fastlook._prompt.grammar import Grammar
+from fastlook._prompt.grammar import FormatGrammar
 from fastlook._runtime import runner
 from tests.engine.harness import (
     ENDLESS,
@@ -142,7 +142,7 @@ def test_a_grammar_that_gives_up_costs_the_others_nothing(model, expected, metho
     def give_up(*_):
         raise GenerationError("The answer could not be held to its format.")
 
-    monkeypatch.setattr(Grammar, method, give_up)
+    monkeypatch.setattr(FormatGrammar, method, give_up)
     assert_fails_alone(model, {"prompt": "?", "regex": "a+"}, expected, "^The answer could not be held")
     assert model.stats().preemptions == 0
 
