@@ -22,35 +22,41 @@ def outcomes_in_order(
     begun: deque[Future[Stream]] = deque()
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), thread_name_prefix="fastlook-images")
     unreadable: Exception | None = None  # the iterable's own error waits for the answers before it
+    streams: set[Stream] = set()  # not found through `begun`, which Ctrl-C can keep a future out of
+    stopped = False
+
+    def tracked(request: T) -> Stream:
+        streams.add(stream := begin(request))
+        if stopped:
+            stream.close()
+        return stream
+
     try:
         while True:
             try:
                 for request in islice(remaining, 0 if unreadable else window - len(begun)):
-                    begun.append(pool.submit(begin, request))
+                    begun.append(pool.submit(tracked, request))
             except Exception as error:
                 unreadable = error
             if not begun:
                 break
-            outcome = _outcome(begun[0])
-            begun.popleft()
-            yield outcome
+            yield _outcome(begun.popleft(), streams)
         if unreadable:
             raise unreadable
     finally:
+        stopped = True
         pool.shutdown(wait=False, cancel_futures=True)
-        for future in begun:
-            future.add_done_callback(_close)
+        for stream in list(streams):
+            stream.close()
 
 
-def _outcome(future: Future[Stream]) -> Outcome:
+def _outcome(future: Future[Stream], streams: set[Stream]) -> Outcome:
     if isinstance(refusal := future.exception(), Exception):
         return explain(refusal, "cpu")
+    stream = future.result()
     try:
-        return final_answer(future.result())
+        outcome: Outcome = final_answer(stream)
     except FastlookError as error:
-        return error.with_traceback(None)
-
-
-def _close(future: Future[Stream]) -> None:
-    if not future.cancelled() and not future.exception():
-        future.result().close()
+        outcome = error.with_traceback(None)
+    streams.remove(stream)
+    return outcome

@@ -16,9 +16,9 @@ from fastlook._engine.loop import Loop
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
 from fastlook._engine.reply import plan_reply
-from fastlook._engine.request import Event, Outcome, Request
+from fastlook._engine.request import Outcome, Request
 from fastlook._engine.settings import read_settings
-from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
+from fastlook._engine.streams import Action, AsyncStream, Send, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, InputError
 from fastlook._limits import Limits
@@ -70,7 +70,7 @@ class Model:
 
     def generate(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> Answer:
         """Answers a question, or continues a list of chat messages."""
-        return final_answer(Stream(self._starter(prompt, images, options)))
+        return final_answer(Stream(self._starter(prompt, images, options), waits=True))
 
     def stream(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> Stream:
         """Like `generate`, but yields the text as it is written."""
@@ -168,7 +168,7 @@ class Model:
     ) -> Start:
         started = time.perf_counter()
 
-        def start(send: Callable[[Event], None]) -> Callable[[], None]:
+        def start(send: Send) -> tuple[Action, Action]:
             self._worker.check_open()
             settings = read_settings(options, self._defaults, self._vocab_size)
             try:
@@ -190,8 +190,8 @@ class Model:
             job = Job(built, settings.sampling, min(settings.max_tokens or room, room), reply.grammar, trace)
             self._check_known(max(built.text_ids(), default=0))
             request = Request(job, reply, self._vocabulary, started, send, streams)
-            self._worker.submit(request)
-            return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives
+            # These hold the model for as long as the stream lives.
+            return lambda: self._worker.submit(request), lambda: self._worker.cancel(request)
 
         return start
 

@@ -11,8 +11,10 @@ from fastlook._engine.answer import Answer, Piece
 from fastlook._engine.request import Event
 from fastlook._errors import FastlookError
 
-# Prepares and submits a request whose events go to the given function. Returns what cancels it.
-Start = Callable[[Callable[[Event], None]], Callable[[], None]]
+Send = Callable[[Event], None]
+Action = Callable[[], None]
+# Prepares a request whose events go to the given function. Returns what submits it and what cancels it.
+Start = Callable[[Send], tuple[Action, Action]]
 
 
 class _Receiver:
@@ -20,7 +22,7 @@ class _Receiver:
 
     answer: Answer | None = None  # set once the last piece has been read
     _closed = False
-    _cancel: Callable[[], None] | None = None
+    _cancel: Action | None = None
 
     def close(self) -> None:
         """Stops the request and frees its memory."""
@@ -28,10 +30,14 @@ class _Receiver:
         if self._cancel:
             self._cancel()
 
-    def _own(self, cancel: Callable[[], None]) -> None:
+    def _begin(self, start: Start, send: Send) -> None:
+        """Owns the request before it runs, so that Ctrl-C at no moment can orphan it."""
+        submit, cancel = start(send)
         self._cancel = weakref.finalize(self, cancel)
-        if self._closed:
-            self._cancel()
+        if not self._closed:
+            submit()
+        if self._closed:  # by another thread, perhaps before there was anything to cancel
+            cancel()
 
     def _unwrap(self, event: Event) -> Piece | None:
         if self._closed:
@@ -48,9 +54,16 @@ class _Receiver:
 class Stream(_Receiver):
     """An iterator of pieces of text, which join to `answer.reasoning` and then to `answer.text`."""
 
-    def __init__(self, start: Start) -> None:
+    def __init__(self, start: Start, *, waits: bool = False) -> None:
+        """With `waits` it is read to its end here, where Ctrl-C is sure to stop it."""
         self._events: SimpleQueue[Event] = SimpleQueue()
-        self._own(start(self._events.put))
+        try:
+            self._begin(start, self._events.put)
+            if waits:
+                final_answer(self)
+        except BaseException:
+            self.close()
+            raise
 
     def __iter__(self) -> Self:
         return self
@@ -91,7 +104,7 @@ class AsyncStream(_Receiver):
                 loop.call_soon_threadsafe(put, event)
 
         try:
-            await asyncio.to_thread(lambda: self._own(start(send)))
+            await asyncio.to_thread(self._begin, start, send)
         except BaseException:
             self.close()
             raise
