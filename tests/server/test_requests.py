@@ -104,7 +104,6 @@ def test_a_model_without_tools_in_its_template_can_still_be_made_to_call():
             "arguments": "{}",
         }
         assert forced["usage"]["prompt_tokens"] > answer(http)["usage"]["prompt_tokens"]
-        assert error_of(http.post(CHAT, json=SHORT | {"tools": [RING]}), 400)["param"] == "tool_choice"
         refused = http.post(CHAT, json={"messages": about(data_url(picture()))})
         assert "only text" in error_of(refused, 400)["message"]
 

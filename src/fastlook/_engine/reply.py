@@ -12,6 +12,7 @@ from fastlook._prompt.thinking import Phase, Splitter, Thinking
 from fastlook._prompt.thinking_grammar import ThinkingGrammar
 
 _TAIL_TOKENS = 32  # hold any marker that ends a prompt
+_CALL_MARKERS = ("<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>')
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def plan_reply(
         vocabulary,
         settings.stop,
         skip_special_tokens=settings.skip_special_tokens,
+        kept_tokens=vocabulary.special_ids(_CALL_MARKERS) if settings.has_tools else (),
         lead="" if lead is None and settings.continue_final_message else lead,
         splitter=None if phase is Phase.ANSWER else Splitter(thinking, phase),
     )

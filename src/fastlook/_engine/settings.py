@@ -27,6 +27,7 @@ class Settings:
     ignore_eos: bool
     skip_special_tokens: bool
     raw: bool
+    has_tools: bool
     continue_final_message: bool
     thinking: bool | None
     max_thinking_tokens: int | None
@@ -150,6 +151,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         ignore_eos=_flag("ignore_eos", values.get("ignore_eos", False)),
         skip_special_tokens=_flag("skip_special_tokens", values.get("skip_special_tokens", True)),
         raw=_flag("raw", values.get("raw", False)),
+        has_tools="tools" in given,
         continue_final_message=_flag("continue_final_message", values.get("continue_final_message", False)),
         thinking=template_options.get(SWITCH),
         max_thinking_tokens=optional("max_thinking_tokens", 0),

@@ -7,7 +7,7 @@ import codecs
 import json
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fastlook._errors import FastlookWarning, LoadError
@@ -69,6 +69,9 @@ class Vocabulary:
     def token_bytes(self, token_id: int) -> bytes:
         """A special token gives its name, and an id that the tokenizer lacks gives nothing."""
         return self._token(token_id).data
+
+    def special_ids(self, names: Iterable[str]) -> set[int]:
+        return self._special.keys() & map(self._backend.token_to_id, names)
 
     def spelled(self, token_ids: Sequence[int]) -> str:
         """The tokens' text, special ones included."""

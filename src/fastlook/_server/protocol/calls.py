@@ -1,14 +1,20 @@
 """Read tool calls out of an answer's text, piece by piece."""
 
 import json
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fastlook._server.protocol.arguments import Cursor, Reading, gemma_arguments, xml_arguments
+
 _OPEN_TAG, _CLOSE_TAG = "<tool_call>", "</tool_call>"
+_GEMMA_TAG = "<|tool_call>"
+_HEADS = {"<function=": ">", "call:": "{"}  # around a function's name, in Qwen's XML and for Gemma
 _BARE_MARKERS = ("<|python_tag|>", "[TOOL_CALLS]")  # Llama's and Mistral's, before bare JSON
-_BARE_STARTS = ("{", "[{", *_BARE_MARKERS)
+_FENCE = "```json"  # which models that were only told of tools put around a call
+_BARE_STARTS = ("{", "[{", _FENCE, *_BARE_MARKERS)
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;,]*")
 _FORCED_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*("[^"]*")\s*,\s*"arguments"\s*:\s*(?=\S)')
 
@@ -56,42 +62,88 @@ class ForcedCall:
 
 
 class OptionalCalls:
-    """Streams content until a call may have begun, and holds the rest. What is no call stays content."""
+    """Streams content and calls, in whichever notation the model writes. What is no call stays content."""
 
-    def __init__(self, names: Collection[str], *, parallel: bool) -> None:
-        self._names = names
-        self._most_calls = None if parallel else 1
-        self._held = ""
-        self._has_content = False
-        self._holding_all = False
+    def __init__(self, schemas: Mapping[str, dict[str, Any]], *, parallel: bool) -> None:
+        """`schemas` has each function's parameters."""
+        self._schemas = schemas
+        self._most_calls = math.inf if parallel else 1
+        self._calls = 0
+        self._space = ""  # after the content so far, and dropped if only calls follow
+        self._parts: list[Part] = []
+        self._cursor = Cursor()
+        self._reading = self._read()
 
     def push(self, text: str) -> list[Part]:
-        self._held += text
-        if self._holding_all:
-            return []
-        if not self._has_content:
-            opening = self._held.lstrip()
-            self._holding_all = opening.startswith(_BARE_STARTS)
-            if self._holding_all or any(start.startswith(opening) for start in _BARE_STARTS):
-                return []
-        before, tag, _ = self._held.partition(_OPEN_TAG)
-        self._holding_all = bool(tag)
-        ready = (before if tag else _without_partial_tag(before)).rstrip()
-        self._held = self._held[len(ready) :]
-        self._has_content |= bool(ready)
-        return [ready] if ready else []
+        self._cursor.text += text
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
 
     def finish(self, *, complete: bool) -> list[Part]:
-        calls = [] if self._has_content else self._bare_calls(self._held)
-        content = ""
-        if not calls:
-            content, calls = self._tagged_calls(self._held)
-        content = content.rstrip() if calls else self._held
-        return [*([content] if content else []), *calls[: self._most_calls]]
+        self._cursor.ended, self._cursor.is_complete = True, complete
+        return self.push("")
+
+    def _read(self) -> Reading[None]:
+        cursor = self._cursor
+        self._space = yield from cursor.space()
+        if (yield from cursor.peek(*_BARE_STARTS)):
+            yield from cursor.wait_for_end()
+            if calls := self._bare_calls(cursor.text):
+                for call in calls:
+                    self._add(call)
+                return
+        while tag := (yield from cursor.copy_until(self._add_content, _OPEN_TAG, _GEMMA_TAG)):
+            tag += yield from cursor.space()
+            if head := (yield from cursor.take(*_HEADS)):
+                yield from self._streamed_call(tag, head)
+            else:
+                yield from self._json_call(tag)
+        if self._space and not self._calls:
+            self._parts.append(self._space)
+
+    def _streamed_call(self, tag: str, head: str) -> Reading[None]:
+        cursor = self._cursor
+        written, end = yield from cursor.until(_HEADS[head], "\n")
+        if end != _HEADS[head] or (name := written.strip()) not in self._schemas:
+            self._add_content(tag + head + written + end)
+            return
+        self._add(CallPart(name, ""))
+        if head == "call:":
+            yield from gemma_arguments(cursor, self._add_arguments)
+        else:
+            yield from xml_arguments(cursor, self._add_arguments, self._schemas[name])
+
+    def _json_call(self, tag: str) -> Reading[None]:
+        """The name may come last, and the JSON may be broken, so it is read whole."""
+        cursor = self._cursor
+        if (yield from cursor.peek("{")):
+            yield from cursor.wait_for_end()
+            value, rest = _take_json(cursor.text)
+            if call := self._as_call(value, needs_arguments=False):
+                self._add(call)
+                cursor.text = rest.lstrip().removeprefix(_CLOSE_TAG)
+                return
+        self._add_content(tag)
+
+    def _add(self, call: CallPart) -> None:
+        self._calls += 1
+        if self._calls <= self._most_calls:
+            self._parts.append(call)
+
+    def _add_arguments(self, text: str) -> None:
+        if text and self._calls <= self._most_calls:
+            self._parts.append(CallPart(None, text))
+
+    def _add_content(self, text: str) -> None:
+        if ready := text.rstrip():
+            self._parts.append(self._space + ready)
+            self._space = ""
+        self._space += text[len(ready) :]
 
     def _bare_calls(self, text: str) -> list[CallPart]:
-        text = text.strip()
-        for marker in _BARE_MARKERS:
+        text = text.strip().removesuffix("```")
+        for marker in (*_BARE_MARKERS, _FENCE):
             text = text.removeprefix(marker).lstrip()
         values: list[Any] = []
         while text:
@@ -103,28 +155,13 @@ class OptionalCalls:
         calls = [call for value in values if (call := self._as_call(value, needs_arguments=True))]
         return calls if len(calls) == len(values) else []
 
-    def _tagged_calls(self, text: str) -> tuple[str, list[CallPart]]:
-        content = ""
-        calls: list[CallPart] = []
-        while True:
-            before, tag, text = text.partition(_OPEN_TAG)
-            content += before
-            if not tag:
-                return content, calls
-            value, rest = _take_json(text)
-            if call := self._as_call(value, needs_arguments=False):
-                calls.append(call)
-                text = rest.lstrip().removeprefix(_CLOSE_TAG)
-            else:
-                content += tag
-
     def _as_call(self, value: Any, *, needs_arguments: bool) -> CallPart | None:
         if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
             return None
         arguments = value.get("arguments", value.get("parameters", None if needs_arguments else {}))
         if isinstance(arguments, str):
             arguments, _ = _take_json(arguments)
-        if name not in self._names or not isinstance(arguments, dict):
+        if name not in self._schemas or not isinstance(arguments, dict):
             return None
         return CallPart(name, json.dumps(arguments, ensure_ascii=False))
 
@@ -137,8 +174,3 @@ def _take_json(text: str) -> tuple[Any, str]:
     except (ValueError, RecursionError):
         return None, text
     return value, text[end:]
-
-
-def _without_partial_tag(text: str) -> str:
-    start = text.rfind("<")
-    return text[:start] if start >= 0 and _OPEN_TAG.startswith(text[start:]) else text

@@ -35,14 +35,14 @@ def plan_chat(fields: dict[str, Any], model: "Model", settings: Settings) -> Com
         ChatWriter(envelope, i, new_reader() if new_reader else None) for i in range(request.n)
     ]
     choices = [Choice(messages, for_choice(options, i)) for i in range(request.n)]
-    schema_field = "tools" if new_reader and request.tool_choice.type != "auto" else "response_format"
+    schema_field = "tools" if new_reader and request.tool_choice.is_forced else "response_format"
     names = {"prompt": "messages", "images": "messages", "json_schema": schema_field}
     return Completion(choices, attachments, request.stream, envelope, names, request.n)
 
 
 def _message(message: Message, where: str, attachments: list[Attachment]) -> dict[str, Any]:
     """The library opens any path or URL in a message, so each is written anew from known fields."""
-    if message.content is None and message.role != "assistant":
+    if message.content is None and message.role not in ("assistant", "function"):
         raise InputError(f"{where}.content is missing.", f"{where}.content")
     parts = [
         _part(part, f"{where}.content[{i}]", attachments) for i, part in enumerate(message.content or ())
@@ -52,7 +52,7 @@ def _message(message: Message, where: str, attachments: list[Attachment]) -> dic
         "content": parts or "",
         "name": message.name,
         "tool_call_id": message.tool_call_id,
-        "tool_calls": [call.model_dump() for call in message.tool_calls],
+        "tool_calls": [call.model_dump() for call in (*message.tool_calls, message.function_call) if call],
     }
 
 

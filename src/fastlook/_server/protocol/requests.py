@@ -104,9 +104,10 @@ class ToolCall(Fields):
 
 
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Annotated[list[ContentPart], BeforeValidator(_as_parts)] | None = None
     tool_calls: list[ToolCall] = []
+    function_call: CalledFunction | None = None  # the older form, answered by the role "function"
     tool_call_id: str | None = None
     name: str | None = None
 
@@ -122,9 +123,19 @@ class Tool(Fields):
     function: Function
 
 
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[Tool] = Field(max_length=128)
+
+
 class ToolChoice(Fields):
-    type: Literal["none", "auto", "required", "function"]
+    type: Literal["none", "auto", "required", "function", "allowed_tools"]
     function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    @property
+    def is_forced(self) -> bool:
+        return (self.allowed_tools.mode if self.allowed_tools else self.type) in ("required", "function")
 
 
 class JsonSchema(Fields):

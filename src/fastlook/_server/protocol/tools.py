@@ -11,6 +11,11 @@ from fastlook._server.protocol.calls import CallReader, ForcedCall, OptionalCall
 from fastlook._server.protocol.requests import ChatRequest, Function
 
 _NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+_MUST_CALL = 'Answer by calling one of these functions, as {"name": ..., "arguments": ...}.'
+_MAY_CALL = (
+    'You may call the functions below. To call one, reply with only {"name": ..., "arguments": {...}}. '
+    "If none is needed, answer as usual."
+)
 
 
 def offer_tools(
@@ -20,18 +25,14 @@ def offer_tools(
     functions = _callable_functions(request)
     if not functions:
         return None
-    forced = request.tool_choice.type != "auto"
+    forced = request.tool_choice.is_forced
     definitions = [function.model_dump(exclude_none=True) for function in functions]
     if template_has_tools:
         options["tools"] = [{"type": "function", "function": definition} for definition in definitions]
     elif forced:
-        messages.append({"role": "user", "content": _instruction(definitions)})
-    else:
-        raise InputError(
-            "tool_choice 'auto' needs a chat template with tools, and this model has none. "
-            "Use 'required', 'none' or a named function.",
-            "tool_choice",
-        )
+        messages.append({"role": "user", "content": _instruction(_MUST_CALL, definitions)})
+    else:  # first, so that a conversation's turns share it in the prefix cache
+        _add_to_system(messages, _instruction(_MAY_CALL, definitions))
 
     calls = [_call_schema(function) for function in functions]
     if forced:
@@ -40,27 +41,38 @@ def offer_tools(
         return ForcedCall
     if isinstance(wanted := options.get("json_schema"), dict):
         options["json_schema"] = {"anyOf": [*calls, _embedded(wanted, "answer")]}
-    names = frozenset(function.name for function in functions)
-    return partial(OptionalCalls, names, parallel=request.parallel_tool_calls)
+    schemas = {function.name: function.parameters or {} for function in functions}
+    return partial(OptionalCalls, schemas, parallel=request.parallel_tool_calls)
 
 
 def _callable_functions(request: ChatRequest) -> list[Function]:
     choice, functions = request.tool_choice, [tool.function for tool in request.tools]
-    if len({function.name for function in functions}) < len(functions):
+    known = {function.name for function in functions}
+    if len(known) < len(functions):
         raise InputError("Two tools have the same name.", "tools")
     if choice.type == "none":
         return []
+    names = known
     if choice.type == "function":
-        name = choice.function.name if choice.function else None
-        functions = [function for function in functions if function.name == name]
-    if not functions and choice.type != "auto":
+        names = {choice.function.name} if choice.function else set()
+    elif choice.type == "allowed_tools":
+        if choice.allowed_tools is None:
+            raise InputError("tool_choice of type allowed_tools needs allowed_tools.tools.", "tool_choice")
+        names = {tool.function.name for tool in choice.allowed_tools.tools}
+    if names - known or (choice.is_forced and not names):
         raise InputError("tool_choice asks for a function that is not in tools.", "tool_choice")
-    return functions
+    return [function for function in functions if function.name in names]
 
 
-def _instruction(definitions: list[dict[str, Any]]) -> str:
-    listed = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
-    return f'Answer by calling one of these functions, as {{"name": ..., "arguments": ...}}.\n{listed}'
+def _instruction(opening: str, definitions: list[dict[str, Any]]) -> str:
+    return "\n".join([opening, *(json.dumps(definition, ensure_ascii=False) for definition in definitions)])
+
+
+def _add_to_system(messages: list[dict[str, Any]], text: str) -> None:
+    if messages[0]["role"] not in ("system", "developer"):
+        messages.insert(0, {"role": "system", "content": text})
+    else:
+        messages[0]["content"] = [*messages[0]["content"], {"type": "text", "text": f"\n\n{text}"}]
 
 
 def _call_schema(function: Function) -> dict[str, Any]:
