@@ -36,11 +36,11 @@ class ServerProcess:
 
 
 @contextmanager
-def serving_process(checkpoint, log, **environment):
+def serving_process(checkpoint, log, *flags, **environment):
     """`fastlook serve`, as a user starts it. In float32 an answer does not depend on its batch."""
     command = ["serve", "--model", checkpoint, "--device", "cpu", "--dtype", "float32", "--port", 0]
     with log.open("w") as output:
-        process = start(*command, env={"FASTLOOK_API_KEY": None} | environment, stderr=output)
+        process = start(*command, *flags, env={"FASTLOOK_API_KEY": None} | environment, stderr=output)
     try:
         wait_until(lambda: "/v1)" in log.read_text() or process.poll() is not None, seconds=240)
         assert process.poll() is None, log.read_text()

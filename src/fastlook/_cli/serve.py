@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -55,6 +56,15 @@ def serve(
     max_body_bytes: Annotated[
         int, typer.Option(metavar="N", min=1, help="Largest request. Larger ones get status 413.")
     ] = Settings.max_body_bytes,
+    replicas: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Run N engines on Ray Serve, each on its own GPU.")
+    ] = None,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="ADDRESS", help="The replicas' cluster: local (the default), auto or HOST:PORT."
+        ),
+    ] = None,
     voice: Annotated[
         list[Path] | None,
         typer.Option(metavar="FILE", help="A recording to speak like, beside its .txt. May be repeated."),
@@ -83,10 +93,19 @@ def serve(
     with logging_to_stderr(log_format), listen(host, port) as listener:
         if warning := exposure_warning(listener.getsockname()[0], settings.api_key):
             warnings.warn(warning, FastlookWarning, stacklevel=1)
-        with answering(listener, settings) as serve_app, fastlook.load(**loading) as model:
-            app, url = create_app(model, settings, voices=voices), url_of(listener)
+        with answering(listener, settings) as serve_app, ExitStack() as loaded:
+            app: Any
+            if replicas or ray:
+                from fastlook._server.replicas import deployed
+
+                app = loaded.enter_context(deployed(ray or "local", replicas, loading, settings, voices))
+                name = app.model_name
+            else:
+                model = loaded.enter_context(fastlook.load(**loading))
+                app, name = create_app(model, settings, voices=voices), model.name
             gc.freeze()  # otherwise a full collection walks all of torch's objects in the middle of an answer
-            ready = f"Serving {served_name or model.name} at {url} (OpenAI base URL: {url}/v1)"
+            url = url_of(listener)
+            ready = f"Serving {served_name or name} at {url} (OpenAI base URL: {url}/v1)"
             serve_app(app, lambda: logger.info(ready))
 
 

@@ -46,7 +46,7 @@ def create_app(
         SPEECH_ROUTE: SpeechEndpoint(served, voices or {}),
     }
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    app.state.settings = settings
+    app.state.settings, app.state.metrics = settings, served.metrics
     app.router.routes.extend(Route(path, each, methods=["POST"]) for path, each in endpoints.items())
     _add_information_routes(app, model, settings.served_name or model.name, served.metrics)
     app.add_exception_handler(ApiError, _show_error)

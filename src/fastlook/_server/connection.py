@@ -1,15 +1,16 @@
 """One HTTP exchange, straight on ASGI, so that nothing stands between a token and the socket."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
-from fastlook._server.errors import ApiError
-from fastlook._server.log import record_of
+from fastlook._server.errors import ApiError, as_api_error
+from fastlook._server.log import CLIENT_CLOSED, record_of
 
 T = TypeVar("T")
 
@@ -33,7 +34,7 @@ class Connection:
         self._body = b""
         self.path: str = scope["path"]
         self.record = record_of(scope)
-        self._failure_events: Callable[[ApiError], bytes] | None = None
+        self._streaming = False
 
     def expected_size(self, max_bytes: int) -> int:
         declared = Headers(scope=self._scope).get("content-length", "")
@@ -83,16 +84,31 @@ class Connection:
     async def respond(self, response: Response) -> None:
         await response(self._scope, self._receive, self._send)
 
-    async def fail(self, error: ApiError) -> None:
-        self.record.status, self.record.error = error.status, error.code
-        if self._failure_events:
-            await self.send_events(self._failure_events(error), last=True)
-        else:
-            await self.respond(error.response(self.path))
+    @asynccontextmanager
+    async def reporting_failure(self, healthy: Callable[[], bool]) -> AsyncIterator[None]:
+        """Whatever goes wrong in the block, the client and the log are told."""
+        try:
+            yield
+        except DisconnectedError:
+            self.record.status = CLIENT_CLOSED
+        except (Exception, asyncio.CancelledError) as error:
+            failure = as_api_error(error, healthy=healthy())
+            _drop_tracebacks(error)
+            self.record.status, self.record.error = failure.status, failure.code
+            if self._streaming:
+                await self.send_events(failure.events(self.path), last=True)
+            else:
+                await self.respond(failure.response(self.path))
 
-    async def start_events(self, failure_events: Callable[[ApiError], bytes]) -> None:
-        """From here on the status is 200, and a failure can only be told in events."""
-        self._failure_events = failure_events
+    async def relay(self, messages: Sequence[Message]) -> bool:
+        """Sends part of a response that was made elsewhere. Returns whether that was its end."""
+        self._streaming = True
+        for message in messages:
+            await self._send(message)
+        return message["type"] == "http.response.body" and not message.get("more_body")
+
+    async def start_events(self) -> None:
+        self._streaming = True
         await self._send({"type": "http.response.start", "status": 200, "headers": list(_EVENT_HEADERS)})
 
     async def send_events(self, data: bytes, *, last: bool = False) -> None:
@@ -112,6 +128,12 @@ async def run_together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
 async def _cancel(tasks: Iterable[asyncio.Task[Any]]) -> None:
     if unfinished := [task for task in tasks if task.cancel()]:
         await asyncio.gather(*unfinished, return_exceptions=True)
+
+
+def _drop_tracebacks(error: BaseException | None) -> None:
+    """Their frames and failed tasks form cycles, which would keep a request's images until a collection."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__
 
 
 def _too_large(max_bytes: int) -> ApiError:

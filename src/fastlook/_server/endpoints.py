@@ -14,9 +14,8 @@ from starlette.types import Receive, Scope, Send
 from fastlook._errors import InputError
 from fastlook._server.admission import Admission
 from fastlook._server.attachments import AttachmentLoader
-from fastlook._server.connection import Connection, DisconnectedError, run_together
-from fastlook._server.errors import as_api_error, engine_stopped
-from fastlook._server.log import CLIENT_CLOSED
+from fastlook._server.connection import Connection, run_together
+from fastlook._server.errors import engine_stopped
 from fastlook._server.metrics import Metrics
 from fastlook._server.protocol.body import Body
 from fastlook._server.protocol.completion import Completion, Plan, Writer
@@ -51,17 +50,11 @@ class Endpoint(ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection, model = Connection(scope, receive, send), self.served.model
-        try:
+        async with connection.reporting_failure(healthy=lambda: model.stats().healthy):
             if not model.stats().healthy:
                 raise engine_stopped()
             async with self.served.admission.request(connection):
                 await self.answer(connection)
-        except DisconnectedError:
-            connection.record.status = CLIENT_CLOSED
-        except (Exception, asyncio.CancelledError) as error:
-            failure = as_api_error(error, healthy=model.stats().healthy)
-            _drop_tracebacks(error)
-            await connection.fail(failure)
         self.served.metrics.count_request(connection.path, connection.record.status or 200)
 
 
@@ -119,17 +112,11 @@ class CompletionEndpoint(Endpoint):
                     await stream.start()
                 if not completion.stream:
                     return await run_together(map(_finish, streams))
-                await connection.start_events(completion.writer.failure)
+                await connection.start_events()
                 return await run_together(
                     _relay(stream, index, completion.writer, connection)
                     for index, stream in enumerate(streams)
                 )
-
-
-def _drop_tracebacks(error: BaseException | None) -> None:
-    """Their frames and failed tasks form cycles, which would keep a request's images until a collection."""
-    while error is not None:
-        error.__traceback__, error = None, error.__context__
 
 
 @contextmanager

@@ -10,8 +10,17 @@ from starlette.responses import Response
 from fastlook._errors import FastlookError, InputError, LimitError
 from fastlook._server.log import logger
 
+DONE = b"data: [DONE]\n\n"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _ANTHROPIC_TYPES = _TYPES | {404: "not_found_error", 413: "request_too_large"}
+
+
+def event(payload: dict[str, Any]) -> bytes:
+    return b"data: %s\n\n" % json.dumps(payload, separators=(",", ":")).encode()
+
+
+def named_event(payload: dict[str, Any]) -> bytes:
+    return b"event: %s\n%s" % (payload["type"].encode(), event(payload))
 
 
 class ApiError(Exception):
@@ -32,19 +41,23 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
-    def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else _TYPES.get(self.status, "invalid_request_error")
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
-
-    def anthropic_body(self) -> dict[str, Any]:
-        kind = (
-            "api_error" if self.status >= 500 else _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
-        )
-        return {"type": "error", "error": self.body()["error"] | {"type": kind}}
-
     def response(self, path: str) -> Response:
-        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
-        return Response(json.dumps(body), self.status, self.headers, "application/json")
+        return Response(json.dumps(self._body(path)), self.status, self.headers, "application/json")
+
+    def events(self, path: str) -> bytes:
+        """The end of a stream whose status has already said 200."""
+        body = self._body(path)
+        if path == "/v1/responses":  # its reference has the details at the top, and its clients look inside
+            body = {**body["error"], **body, "type": "error"}
+        return named_event(body) if "type" in body else event(body) + DONE
+
+    def _body(self, path: str) -> dict[str, Any]:
+        is_anthropic = path.startswith("/v1/messages")
+        kind = (_ANTHROPIC_TYPES if is_anthropic else _TYPES).get(self.status, "invalid_request_error")
+        if self.status >= 500:
+            kind = "api_error" if is_anthropic else "server_error"
+        error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
+        return {"type": "error", "error": error} if is_anthropic else {"error": error}
 
 
 def server_stopped() -> ApiError:

@@ -40,6 +40,10 @@ class Body:
             self.fields = _parse(self._without_files())
         return bool(mistaken)
 
+    def spelled(self, text: str) -> bytes | memoryview:
+        """A string of the fields as bytes, or the file that it stands for."""
+        return memoryview(self._raw)[slice(*self._lifted[text])] if text in self._lifted else text.encode()
+
     def file(self, url: str) -> bytes:
         """The bytes of a data URL that is among the fields."""
         if url not in self._lifted:

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from fastlook._engine.options import Options
 from fastlook._errors import InputError
-from fastlook._server.errors import ApiError
 from fastlook._server.protocol.requests import CommonRequest, ResponseFormat
 from fastlook._server.settings import Settings
 
@@ -45,8 +44,6 @@ class Writer(Protocol):
     def closing(self, index: int, answer: "Answer") -> bytes: ...
 
     def ending(self, usage: Usage) -> bytes: ...
-
-    def failure(self, error: ApiError) -> bytes: ...
 
     def whole(self, answers: Sequence["Answer"], usage: Usage) -> dict[str, Any]: ...
 

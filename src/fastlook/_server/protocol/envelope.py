@@ -6,20 +6,15 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
-from fastlook._server.errors import ApiError
+from fastlook._server.errors import DONE, event
 from fastlook._server.protocol.completion import Usage
 from fastlook._server.protocol.requests import CommonRequest
 
 if TYPE_CHECKING:
     from fastlook import Answer, Piece
 
-DONE = b"data: [DONE]\n\n"
 TEXT_SLOT = "\0"  # stands for the text in `Envelope.template`
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-def event(payload: dict[str, Any]) -> bytes:
-    return b"data: %s\n\n" % json.dumps(payload, separators=(",", ":")).encode()
 
 
 def finite(logprob: float) -> float:
@@ -80,9 +75,6 @@ class Envelope:
 
     def ending(self, usage: Usage) -> bytes:
         return event(self._with_usage([], usage)) + DONE if self._include_usage else DONE
-
-    def failure(self, error: ApiError) -> bytes:
-        return event(error.body()) + DONE
 
     def whole(self, answers: Sequence["Answer"], usage: Usage) -> dict[str, Any]:
         choices = [choice.whole(answer) for choice, answer in zip(self.choices, answers, strict=True)]
