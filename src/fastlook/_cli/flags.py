@@ -113,6 +113,12 @@ GENERATE_FLAGS = {
     "choices": Flag(list[str], "TEXT", "The answer is one of these. Repeat it for each choice."),
 }
 
+_DEFAULTS = (
+    *("max_tokens", "max_image_tokens", "temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("thinking", "max_thinking_tokens", "template_options"),
+)
+
 
 def with_load_flags(command: Command) -> Command:
     """Give `command` the argument `loading`: keyword arguments for `fastlook.load`, of the flags given."""
@@ -127,6 +133,11 @@ def with_checkpoint_flags(command: Command) -> Command:
 def with_generate_flags(command: Command) -> Command:
     """Give `command` the argument `options`: keyword arguments for `generate`, of the flags given."""
     return _with_flags(command, "options", GENERATE_FLAGS, dict)
+
+
+def with_default_flags(command: Command) -> Command:
+    """Give `command` the argument `defaults`: those of `generate`'s that make sense for every request."""
+    return _with_flags(command, "defaults", {name: GENERATE_FLAGS[name] for name in _DEFAULTS}, dict)
 
 
 def _gather_loading(given: dict[str, Any]) -> dict[str, Any]:

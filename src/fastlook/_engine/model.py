@@ -17,7 +17,7 @@ from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
 from fastlook._engine.reply import plan_reply
 from fastlook._engine.request import Outcome, Request
-from fastlook._engine.settings import read_settings
+from fastlook._engine.settings import Settings, read_settings
 from fastlook._engine.streams import Action, AsyncStream, Send, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, InputError
@@ -27,6 +27,7 @@ from fastlook._models.family import Family
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
+from fastlook._prompt.prompt import Prompt
 from fastlook._runtime.job import Job, Trace
 from fastlook._runtime.memory import release_unused
 from fastlook._runtime.runner import Runner
@@ -171,18 +172,7 @@ class Model:
         def start(send: Send) -> tuple[Action, Action]:
             self._worker.check_open()
             settings = read_settings(options, self._defaults, self._vocab_size)
-            try:
-                built = self._prompts.build(
-                    prompt,
-                    images,
-                    raw=settings.raw,
-                    max_image_tokens=settings.max_image_tokens,
-                    tools=options.get("tools"),
-                    template_options=settings.template_options,
-                    continue_final_message=settings.continue_final_message,
-                )
-            except MemoryError:
-                raise out_of_memory("cpu") from None
+            built = self._build(prompt, images, options, settings)
             reply = plan_reply(
                 built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
             )
@@ -194,6 +184,26 @@ class Model:
             return lambda: self._worker.submit(request), lambda: self._worker.cancel(request)
 
         return start
+
+    def _build(
+        self, prompt: PromptInput, images: Images, options: Mapping[str, Any], settings: Settings
+    ) -> Prompt:
+        try:
+            return self._prompts.build(
+                prompt,
+                images,
+                raw=settings.raw,
+                max_image_tokens=settings.max_image_tokens,
+                tools=options.get("tools"),
+                template_options=settings.template_options,
+                continue_final_message=settings.continue_final_message,
+            )
+        except MemoryError:
+            raise out_of_memory("cpu") from None
+
+    def _count_tokens(self, prompt: PromptInput, images: Images, options: Mapping[str, Any]) -> int:
+        settings = read_settings(options, self._defaults, self._vocab_size)
+        return len(self._build(prompt, images, options, settings).token_ids)
 
     def _check_known(self, token: int) -> None:
         """Some tokenizers have more tokens than their model, and a kernel would read past its table."""
