@@ -1,12 +1,19 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
 import fastlook
+from tests.prompt.support import loaded_with, tokenizer_with
 from tests.server.harness import KEY, client_for, serving, serving_process
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.checkpoints import TEMPLATE, tiny_checkpoint
 
 TOOLS_TEMPLATE = "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join(', ') }}{% endif %}"
+THINKING_TEMPLATE = (
+    "{{ mood }}{% for message in messages %}{{ message.reasoning_content }}{% endfor %}"
+    + TEMPLATE
+    + "{% if add_generation_prompt and enable_thinking is not false %}<think>\n{% endif %}"
+)
 
 
 @pytest.fixture(scope="session")
@@ -44,3 +51,11 @@ def server(checkpoint, tmp_path_factory):
 def server_http(server):
     with client_for(server.url, headers={"Authorization": f"Bearer {KEY}"}) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def thinker():
+    """A tiny model whose template opens its thoughts unless it is told not to, and a server of it."""
+    tokenizer = tokenizer_with(plain=("<think>", "</think>"))
+    with loaded_with(tokenizer, THINKING_TEMPLATE) as model, serving(model) as http:
+        yield SimpleNamespace(model=model, http=http, url=str(http.base_url))

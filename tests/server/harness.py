@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import socket
 import subprocess
 import threading
 import time
@@ -51,10 +52,12 @@ def serving_process(checkpoint, log, *flags, **environment):
 
 
 @contextmanager
-def serving(model, fetcher=None, voices=None, **settings):
+def serving(model, fetcher=None, voices=None, send_buffer=None, **settings):
     """The app on a thread of this process. Yields a client for it."""
     server = make_server(create_app(model, Settings(**settings), fetcher=fetcher, voices=voices))
     with listen("127.0.0.1", 0) as listener:
+        if send_buffer:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()

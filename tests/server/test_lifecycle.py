@@ -112,18 +112,24 @@ def test_when_the_engine_dies_every_request_is_told_and_health_fails(checkpoint,
 
 def test_sigterm_lets_answers_finish_until_ctrl_c_cuts_them_short(checkpoint, tmp_path):
     request = ENDLESS | {"stream": True, "stream_options": {"include_usage": True}}
+    flags = {"FASTLOOK_SERVED_NAME": "ours", "FASTLOOK_MAX_TOKENS": "200"}
     with (
-        serving_process(checkpoint, tmp_path / "log") as server,
+        serving_process(checkpoint, tmp_path / "log", **flags) as server,
         client_for(server.url) as http,
         http.stream("POST", CHAT, json=request) as long,
-        http.stream("POST", CHAT, json=request | {"max_tokens": 200}) as short,
+        http.stream("POST", CHAT, json=request | {"max_tokens": None}) as short,
     ):
         server.process.send_signal(signal.SIGTERM)
-        assert events(short.read().decode())[-1]["usage"]["completion_tokens"] == 200
+        last = events(short.read().decode())[-1]
+        assert (last["usage"]["completion_tokens"], last["model"]) == (200, "ours")
+        for refused in (http.get("/ready"), http.post(CHAT, json=SHORT)):
+            assert error_of(refused, 503)["code"] == "server_stopping"
+        assert http.get("/health").status_code == 200
         server.process.send_signal(signal.SIGINT)
         assert events(long.read().decode())[-1]["error"]["code"] == "server_stopped"
         assert server.process.wait(60) == 0
     assert "Traceback" not in server.log.read_text()
+    assert "status=503 error=server_stopped" in server.log.read_text()
     assert "warning" not in server.log.read_text()
 
 

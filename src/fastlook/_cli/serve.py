@@ -11,13 +11,15 @@ from typing import Annotated, Any, Literal
 import typer
 
 import fastlook
-from fastlook._cli.flags import with_load_flags
+from fastlook._cli.flags import with_default_flags, with_load_flags
 from fastlook._cli.speak import read_voice
+from fastlook._engine.options import Options
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._server.settings import Settings
 
 
 @with_load_flags
+@with_default_flags
 def serve(
     *,
     host: Annotated[str, typer.Option(metavar="ADDRESS", help="Where to listen.")] = "127.0.0.1",
@@ -69,6 +71,7 @@ def serve(
         list[Path] | None,
         typer.Option(metavar="FILE", help="A recording to speak like, beside its .txt. May be repeated."),
     ] = None,
+    defaults: Options,
     loading: dict[str, Any],
 ) -> None:
     """Serve the OpenAI protocol, and a page to try the model in."""
@@ -82,6 +85,7 @@ def serve(
         allow_hosts=(host, *map(_checked_host, allow_host or ())),
         allow_image_urls=allow_image_urls,
         served_name=served_name,
+        defaults=defaults,
         max_queue=max_queue,
         max_queue_bytes=max_queue_bytes,
         max_body_bytes=max_body_bytes,

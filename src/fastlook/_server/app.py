@@ -11,12 +11,15 @@ from starlette.routing import Route
 
 from fastlook._server.admission import Admission
 from fastlook._server.attachments import AttachmentLoader
-from fastlook._server.endpoints import CompletionEndpoint, Endpoint, Served
+from fastlook._server.endpoints import CompletionEndpoint, Endpoint, Served, TokenCountEndpoint
+from fastlook._server.engine_facts import can_think
 from fastlook._server.errors import ApiError, engine_stopped
 from fastlook._server.fetcher import ImageFetcher
 from fastlook._server.metrics import Metrics
 from fastlook._server.page import assemble_page
+from fastlook._server.protocol.anthropic import plan_messages
 from fastlook._server.protocol.chat import plan_chat
+from fastlook._server.protocol.responses import plan_responses
 from fastlook._server.protocol.text import plan_text
 from fastlook._server.settings import Settings
 from fastlook._server.speech import ROUTE as SPEECH_ROUTE
@@ -36,6 +39,8 @@ def create_app(
 ) -> FastAPI:
     """The routes of `model`, for a `Front` to guard. The caller still owns the model, and closes it."""
     settings = settings or Settings()
+    if settings.defaults:  # a bad one must stop the start, rather than every request
+        model.stream("Hello", **settings.defaults).close()
     admission = Admission(settings)
     fetcher = (fetcher or ImageFetcher()) if settings.allow_image_urls else None
     attachments = AttachmentLoader(model, admission.pixels, fetcher, settings.max_body_bytes)
@@ -43,6 +48,9 @@ def create_app(
     endpoints: dict[str, Endpoint] = {
         "/v1/chat/completions": CompletionEndpoint(served, plan_chat),
         "/v1/completions": CompletionEndpoint(served, plan_text),
+        "/v1/responses": CompletionEndpoint(served, plan_responses),
+        "/v1/messages": CompletionEndpoint(served, plan_messages),
+        "/v1/messages/count_tokens": TokenCountEndpoint(served, plan_messages),
         SPEECH_ROUTE: SpeechEndpoint(served, voices or {}),
     }
     app = FastAPI(openapi_url=None, redirect_slashes=False)
@@ -64,6 +72,7 @@ def _add_information_routes(app: FastAPI, model: "Model", served_name: str, metr
         "context": model.context,
         "supports_images": model.supports_images,
         "supports_tools": model.supports_tools,
+        "supports_thinking": can_think(model),
     }
 
     @app.api_route("/", methods=["GET", "HEAD"])

@@ -1,6 +1,7 @@
 """A request's pictures and files, as decoded pages. A client's string never reaches the model."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
+
+from PIL import Image
 
 from fastlook._errors import InputError, LimitError
 from fastlook._media.cache import PictureReader
@@ -19,7 +22,7 @@ from fastlook._server.connection import run_together
 from fastlook._server.errors import ApiError
 from fastlook._server.fetcher import ImageFetcher
 from fastlook._server.protocol.body import Body
-from fastlook._server.protocol.completion import Attachment
+from fastlook._server.protocol.completion import Attachment, PixelBounds
 
 if TYPE_CHECKING:
     from fastlook import Model
@@ -49,7 +52,7 @@ class AttachmentLoader:
 
     @asynccontextmanager
     async def pages(
-        self, attachments: Sequence[Attachment], body: Body
+        self, attachments: Sequence[Attachment], body: Body, bounds: PixelBounds | None
     ) -> AsyncIterator[list[list[Picture]]]:
         """Each attachment's pages, which count against the budget until the block ends."""
         if not attachments:
@@ -67,27 +70,46 @@ class AttachmentLoader:
             async with threads:
                 with _blaming(each, "invalid_image"):
                     async with self._room(ticket) as keep:
-                        document, only = await self._decode(self._open, read)
+                        document, only = await self._decode(self._open, read, bounds)
                         pages = [keep(only)] if only else []
                     counts[each] = document.pages
                     self._check_count(counts)
                     while len(pages) < document.pages:
                         async with self._room(ticket) as keep:
-                            pages.append(keep(await self._decode(self._page, document, len(pages) + 1)))
+                            pages.append(
+                                keep(await self._decode(self._page, document, len(pages) + 1, bounds))
+                            )
                     return pages
 
         with self._pixels.ticket() as ticket:
             fetched = await self._fetch_all(attachments, ticket)
             yield await run_together(map(load, attachments))
 
-    def _open(self, read: Callable[[], bytes]) -> tuple[Document, Picture | None]:
+    def _open(self, read: Callable[[], bytes], bounds: PixelBounds | None) -> tuple[Document, Picture | None]:
         """The file, and its picture if it has just one."""
         file = read()
         document = open_document(file, self._model.limits)
-        return document, self._reader.read(file) if document.pages == 1 else None
+        return document, self._within(self._reader.read(file), bounds) if document.pages == 1 else None
 
-    def _page(self, document: Document, number: int) -> Picture:
-        return self._reader.read(document.read(number))
+    def _page(self, document: Document, number: int, bounds: PixelBounds | None) -> Picture:
+        return self._within(self._reader.read(document.read(number)), bounds)
+
+    def _within(self, picture: Picture, bounds: PixelBounds | None) -> Picture:
+        """The rounding is that of Qwen's processors."""
+        if bounds is None:
+            return picture
+        step, area = bounds.step, math.prod(picture.size)
+        rounded = math.prod(round(side / step) * step for side in picture.size)
+        if bounds.most and rounded > bounds.most:
+            cells = [math.floor(side / math.sqrt(area / bounds.most) / step) for side in picture.size]
+        elif bounds.least and rounded < bounds.least:
+            cells = [math.ceil(side * math.sqrt(bounds.least / area) / step) for side in picture.size]
+        else:
+            return picture
+        width, height = (max(count, 1) * step for count in cells)
+        return self._reader.read(
+            Image.fromarray(picture.pixels).resize((width, height), Image.Resampling.BICUBIC)
+        )
 
     async def _decode(self, work: Callable[..., T], *arguments: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._pool, work, *arguments)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from fastlook._errors import InputError
@@ -92,7 +92,7 @@ class CompletionEndpoint(Endpoint):
 
     @asynccontextmanager
     async def _images(self, completion: Completion, body: Body) -> AsyncIterator[Any]:
-        async with self.served.attachments.pages(completion.attachments, body) as files:
+        async with self.served.attachments.pages(completion.attachments, body, completion.bounds) as files:
             if any(len(pages) > 1 for pages in files):
                 completion.make_room([len(pages) for pages in files])
             yield [page for pages in files for page in pages] or None
@@ -117,6 +117,24 @@ class CompletionEndpoint(Endpoint):
                     _relay(stream, index, completion.writer, connection)
                     for index, stream in enumerate(streams)
                 )
+
+
+class TokenCountEndpoint(CompletionEndpoint):
+    """Builds a request's prompt, and runs nothing."""
+
+    async def answer(self, connection: Connection) -> None:
+        completion, body = await self._read(connection.take_body())
+        with _naming_fields(completion):
+            tokens = await connection.while_connected(self._count(completion, body))
+        connection.record.prompt_tokens = tokens
+        await connection.respond(JSONResponse({"input_tokens": tokens}))
+
+    async def _count(self, completion: Completion, body: Body) -> int:
+        model, choice = self.served.model, completion.choices[0]
+        if not hasattr(model, "_count_tokens"):
+            raise InputError(f"{model.name} is a speech model, and has no chat to count.", "model")
+        async with self._images(completion, body) as images:
+            return await asyncio.to_thread(model._count_tokens, choice.prompt, images, choice.options)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.responses import Response
 
-from fastlook._errors import FastlookError, InputError, LimitError
+from fastlook._errors import ContextLengthError, FastlookError, InputError, LimitError
 from fastlook._server.log import logger
 
 DONE = b"data: [DONE]\n\n"
@@ -73,7 +73,10 @@ def as_api_error(error: BaseException, *, healthy: bool) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, InputError):
-        return ApiError(413 if isinstance(error, LimitError) else 400, str(error), param=error.param)
+        code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+        return ApiError(
+            413 if isinstance(error, LimitError) else 400, str(error), param=error.param, code=code
+        )
     if isinstance(error, asyncio.CancelledError):  # a second Ctrl-C
         return server_stopped()
     logger.error("A request failed.", exc_info=error)

@@ -1,8 +1,10 @@
 """A request, translated for the model."""
 
+import secrets
+import string
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from fastlook._engine.options import Options
 from fastlook._errors import InputError
@@ -12,6 +14,8 @@ from fastlook._server.settings import Settings
 if TYPE_CHECKING:
     from fastlook import Answer, Model, Piece
 
+_ANY_OBJECT = {"type": "object"}
+
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
@@ -19,6 +23,15 @@ class Attachment:
 
     url: str
     param: str  # where it was in the request
+
+
+@dataclass(frozen=True)
+class PixelBounds:
+    """Pictures are resized to have this many pixels, and then have sides that `step` divides."""
+
+    least: int | None
+    most: int | None
+    step: int
 
 
 @dataclass(frozen=True)
@@ -56,6 +69,7 @@ class Completion:
     writer: Writer
     fields: Mapping[str, str]  # the request's names for the library's arguments, where they differ
     answers_per_prompt: int = 1
+    bounds: PixelBounds | None = None
 
     def make_room(self, pages: Sequence[int]) -> None:
         """Gives each attachment as many places in the messages, which all choices share, as it has pages."""
@@ -94,10 +108,43 @@ def common_options(request: CommonRequest) -> Options:
         seed=request.seed,
         stop=[text for text in request.stop or () if text] or None,
         ignore_eos=request.ignore_eos,
-        json_schema=_schema(request.response_format),
-        regex=request.regex,
-        choices=request.choices,
+        skip_special_tokens=request.skip_special_tokens,
     )
+
+
+def with_defaults(options: Options, defaults: Mapping[str, Any]) -> Options:
+    return cast(
+        Options, {**defaults, **{name: value for name, value in options.items() if value is not None}}
+    )
+
+
+def asked_format(request: CommonRequest) -> tuple[Options, dict[str, str]]:
+    """The option that holds the answer to a format, and the field that asked for it."""
+    structured = request.structured_outputs
+    if structured.grammar or structured.structural_tag:
+        raise InputError("structured_outputs takes json, json_object, regex or choice.", "structured_outputs")
+    spellings: list[tuple[str, str, Any]] = [
+        ("response_format", "json_schema", _schema(request.response_format)),
+        ("guided_json", "json_schema", request.guided_json),
+        ("structured_outputs", "json_schema", structured.definition),
+        ("structured_outputs", "json_schema", _ANY_OBJECT if structured.json_object else None),
+        ("regex", "regex", request.regex),
+        ("guided_regex", "regex", request.guided_regex),
+        ("structured_outputs", "regex", structured.regex),
+        ("choices", "choices", request.choices),
+        ("guided_choice", "choices", request.guided_choice),
+        ("structured_outputs", "choices", structured.choice),
+    ]
+    asked = sorted(
+        (each for each in spellings if each[2] is not None), key=lambda each: each[2] is _ANY_OBJECT
+    )
+    if not asked:
+        return {}, {}
+    (field, option, value), *others = asked
+    for other_field, other_option, other in others:  # clients often say one thing in two ways
+        if other_option != option or (other != value and other is not _ANY_OBJECT):
+            raise InputError(f"{field} and {other_field} ask for two formats. Give only one.", other_field)
+    return cast(Options, {option: value}), {} if field == option else {option: field}
 
 
 def for_choice(options: Options, index: int) -> Options:
@@ -119,7 +166,12 @@ def _schema(wanted: ResponseFormat | None) -> dict[str, Any] | None:
     if wanted is None or wanted.type == "text":
         return None
     if wanted.type == "json_object":
-        return {"type": "object"}
+        return _ANY_OBJECT
     if wanted.json_schema is None:
         raise InputError("response_format of type json_schema needs json_schema.schema.", "response_format")
     return wanted.json_schema.definition
+
+
+def new_call_id() -> str:
+    """Nine letters and digits, which is all that Mistral's templates accept when the id comes back."""
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

@@ -4,7 +4,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastlook._errors import InputError
-from fastlook._server.protocol.completion import Choice, Completion, common_options, for_choice
+from fastlook._server.protocol.completion import (
+    Choice,
+    Completion,
+    asked_format,
+    common_options,
+    for_choice,
+    with_defaults,
+)
 from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
 from fastlook._server.protocol.requests import TextRequest
 from fastlook._server.settings import Settings
@@ -12,12 +19,17 @@ from fastlook._server.settings import Settings
 if TYPE_CHECKING:
     from fastlook import Answer, Model, Piece, TokenLogprob
 
+_DEFAULT_TOKENS = 16  # OpenAI's, on this route
+_FOR_CHAT = ("thinking", "max_thinking_tokens", "template_options")
+
 
 def plan_text(fields: dict[str, Any], model: "Model", settings: Settings) -> Completion:
     request = TextRequest.read(fields)
     if request.echo and request.logprobs is not None:
         raise InputError("echo cannot be used with logprobs, since prompt tokens are not scored.", "echo")
-    options = common_options(request)
+    constraint, names = asked_format(request)
+    defaults = {name: value for name, value in settings.defaults.items() if name not in _FOR_CHAT}
+    options = with_defaults(common_options(request) | constraint, {"max_tokens": _DEFAULT_TOKENS, **defaults})
     options.update({"raw": True, "logprobs": request.logprobs})
     envelope = Envelope(request, settings.served_name or model.name, id_prefix="cmpl", kind="text_completion")
     choices: list[Choice] = []
@@ -25,8 +37,7 @@ def plan_text(fields: dict[str, Any], model: "Model", settings: Settings) -> Com
         for index in range(request.n):
             envelope.choices.append(TextWriter(envelope, len(choices), prompt, echo=request.echo))
             choices.append(Choice(prompt, for_choice(options, index)))
-    names = {"images": "prompt", "json_schema": "response_format"}
-    return Completion(choices, (), request.stream, envelope, names, request.n)
+    return Completion(choices, (), request.stream, envelope, names | {"images": "prompt"}, request.n)
 
 
 class TextWriter:

@@ -94,7 +94,7 @@ class Dispatcher:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         connection = Connection(scope, receive, send)
-        request = {key: scope[key] for key in _FORWARDED} | {"headers": []}
+        request: Scope = {key: scope[key] for key in _FORWARDED} | {"headers": []}
         async with connection.reporting_failure(healthy=lambda: True):
             if connection.path in PROBES:
                 await connection.respond(await self._probe(connection.path))
