@@ -112,7 +112,11 @@ def test_when_the_engine_dies_every_request_is_told_and_health_fails(checkpoint,
 
 def test_sigterm_lets_answers_finish_until_ctrl_c_cuts_them_short(checkpoint, tmp_path):
     request = ENDLESS | {"stream": True, "stream_options": {"include_usage": True}}
-    flags = {"FASTLOOK_SERVED_NAME": "ours", "FASTLOOK_MAX_TOKENS": "200"}
+    flags = {
+        "FASTLOOK_SERVED_NAME": "ours",
+        "FASTLOOK_MAX_TOKENS": "200",
+        "FASTLOOK_SKIP_SPECIAL_TOKENS": "0",
+    }
     with (
         serving_process(checkpoint, tmp_path / "log", **flags) as server,
         client_for(server.url) as http,

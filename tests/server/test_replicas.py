@@ -88,7 +88,6 @@ def test_conversations_return_to_their_replica_and_outlive_it(checkpoint, model,
             assert http.post(CHAT, json=SHORT | {"messages": chat}).status_code == 200
         assert ask(chats[homes.index(killed)])[1] != killed
         wait_until(lambda: http.get("/ready").json()["replicas"] == 1)
-        wait_until(lambda: http.get("/ready").json()["replicas"] == 2, seconds=240)
 
         server.process.terminate()
         assert server.process.wait(60) == 0

@@ -110,4 +110,4 @@ async def _show_error(request: Request, error: Exception) -> Response:
         )
         error = ApiError(error.status_code, message, headers=error.headers)
     assert isinstance(error, ApiError)
-    return error.response(request.scope["path"])
+    return error.response(request.scope)

@@ -98,7 +98,7 @@ class Connection:
             if self._streaming:
                 await self.send_events(failure.events(self.path), last=True)
             else:
-                await self.respond(failure.response(self.path))
+                await self.respond(failure.response(self._scope))
 
     async def relay(self, messages: Sequence[Message]) -> bool:
         """Sends part of a response that was made elsewhere. Returns whether that was its end."""

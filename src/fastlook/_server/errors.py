@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from starlette.responses import Response
+from starlette.types import Scope
 
 from fastlook._errors import ContextLengthError, FastlookError, InputError, LimitError
-from fastlook._server.log import logger
+from fastlook._server.log import logger, record_of
 
 DONE = b"data: [DONE]\n\n"
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -41,8 +42,9 @@ class ApiError(Exception):
         self.code = code
         self.headers = headers
 
-    def response(self, path: str) -> Response:
-        return Response(json.dumps(self._body(path)), self.status, self.headers, "application/json")
+    def response(self, scope: Scope) -> Response:
+        record_of(scope).error = self.code
+        return Response(json.dumps(self._body(scope["path"])), self.status, self.headers, "application/json")
 
     def events(self, path: str) -> bytes:
         """The end of a stream whose status has already said 200."""

@@ -47,21 +47,20 @@ class Front:
             app = JSONResponse(self._version)
         elif self.draining and (is_work or path == "/ready"):
             headers = _RETRY | {"Connection": "close"}
-            app = ApiError(503, "The server is stopping.", code="server_stopping", headers=headers).response(
-                path
-            )
+            refusal = ApiError(503, "The server is stopping.", code="server_stopping", headers=headers)
+            app = refusal.response(scope)
         elif app is None and path == "/ready":
-            app = ApiError(503, "The model is loading.", code="model_loading", headers=_RETRY).response(path)
+            app = ApiError(503, "The model is loading.", code="model_loading", headers=_RETRY).response(scope)
         self.in_progress += is_work
         try:
-            await (app or await self._loaded(path))(scope, receive, send)
+            await (app or await self._loaded(scope))(scope, receive, send)
         finally:
             self.in_progress -= is_work
 
-    async def _loaded(self, path: str) -> ASGIApp:
+    async def _loaded(self, scope: Scope) -> ASGIApp:
         try:
             await self.opened.wait()
         except asyncio.CancelledError:  # the model failed to load
-            return server_stopped().response(path)
+            return server_stopped().response(scope)
         assert self.app
         return self.app
