@@ -72,6 +72,9 @@ def test_square_pixels_keep_to_the_limit_and_leave_an_edited_copy_alone():
     with pytest.raises(LimitError, match="48×64"):
         read_image(data, limits=Limits(max_image_pixels=48 * 32))
     assert read_image(Image.open(io.BytesIO(data)).resize((48, 64))).size == (48, 64)
+    shrunk = Image.open(io.BytesIO(encode(upright(), "TIFF", dpi=(200, 100))))
+    shrunk.thumbnail((24, 24))
+    assert read_image(shrunk).size == (24, 32)
 
 
 @pytest.mark.parametrize("format", ["AVIF", "JPEG", "WEBP", "PNG", "TIFF"])
@@ -201,7 +204,6 @@ UNSUPPORTED = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 @pytest.mark.parametrize("feature", UNSUPPORTED)
 def test_an_unsupported_kind_is_not_called_damaged(feature):
     with pytest.raises(InputError, match=f"not supported .*{feature}.*Save it as"):

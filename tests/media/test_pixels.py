@@ -21,6 +21,8 @@ from tests.media.pictures import (
     upright,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:A 16-bit picture")
+
 SAME_PICTURE = [
     *("phone-sideways.jpg", "black-on-transparent.png", "grey.jpg", "scan-16-bit.png", "print-cmyk.jpg"),
     *("screenshot.webp", "really-a-png.JPG", "animated.gif"),
@@ -112,7 +114,6 @@ def test_a_palette_with_partial_transparency():
     assert both_ways(data).tolist() == [[WHITE, [127] * 3, [9, 8, 7]]]
 
 
-@pytest.mark.filterwarnings("ignore:A 16-bit picture")
 @pytest.mark.parametrize("format", ["PNG", "TIFF"])
 def test_sixteen_bits_are_scaled_even_when_dark(format):
     for values, expected in [([0, 257, 32896, 65535], [0, 1, 128, 255]), ([0, 100, 200, 255], [0, 0, 1, 1])]:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from PIL import ImageCms
 
 _ORIENTATION, _ICC_PROFILE = 274, 34675
-_WIDTH, _X_RESOLUTION, _Y_RESOLUTION = 256, 282, 283
+_WIDTH, _HEIGHT, _X_RESOLUTION, _Y_RESOLUTION = 256, 257, 282, 283
 _XMP = {"xmp", "XML:com.adobe.xmp"}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -67,9 +67,9 @@ def shown_size(image: Image.Image) -> tuple[int, int]:
     density = info.get("dpi") or info.get("aspect") or info.get("jfif_density") or (1, 1)
     if tags is not None:
         density = tags.get(_X_RESOLUTION), tags.get(_Y_RESOLUTION)
-        if tags.get(_ORIENTATION, 1) in range(5, 9) or width != tags.get(
-            _WIDTH
-        ):  # Pillow turns a TIFF itself
+        # Pillow turns a TIFF itself, and then drops the tag.
+        was_turned = width != height and (height, width) == (tags.get(_WIDTH), tags.get(_HEIGHT))
+        if was_turned or tags.get(_ORIENTATION, 1) in range(5, 9):
             density = density[::-1]
     try:
         tall = float(density[0]) / float(density[1])
