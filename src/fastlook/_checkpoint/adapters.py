@@ -69,7 +69,7 @@ def apply_adapter(base: Checkpoint, files: Files, settings: Mapping[str, Any]) -
 
     aliases = {}
     is_tied = getattr(config, "tie_word_embeddings", False) or stored_head is None
-    if embeddings and is_tied and updates.keys() & {head, embeddings}:
+    if embeddings and is_tied and updates.keys() & {head, embeddings} and not base.weights.has_own_head():
         # As in PEFT, an update to one of the two leaves the other as it was.
         aliases[head] = embeddings
         config.tie_word_embeddings = text.tie_word_embeddings = False

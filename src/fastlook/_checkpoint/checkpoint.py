@@ -37,7 +37,10 @@ class Checkpoint:
 def save_metadata(checkpoint: Checkpoint, folder: Path) -> None:
     """Writes everything but the weights, so that the folder opens by itself once they are added."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(checkpoint.config.to_json_string(), encoding="utf-8")
+    config = copy.deepcopy(checkpoint.config)
+    if getattr(config, "tie_word_embeddings", False) and checkpoint.weights.has_own_head():
+        config.tie_word_embeddings = False
+    (folder / "config.json").write_text(config.to_json_string(), encoding="utf-8")
     tokenizer = copy.copy(checkpoint.tokenizer)
     tokenizer.chat_template = checkpoint.chat_template
     try:

@@ -37,6 +37,9 @@ class MergedSource(WeightSource):
     def has(self, name: str) -> bool:
         return name in self._aliases or self._base.has(name)
 
+    def has_own_head(self) -> bool:
+        return self._base.has_own_head()
+
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         if name in self._updates:
             return self.tensor(name, shape, device, dtype)

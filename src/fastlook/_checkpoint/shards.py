@@ -28,6 +28,11 @@ class FileSource(StoredSource):
     def names(self) -> Collection[str]:
         return self._readers.keys() if self._index is None else self._index.keys()
 
+    def has_own_head(self) -> bool:
+        """Weights that are missing get their error when they are read."""
+        file = self._file or self._files.weight_file()
+        return file is not None and self._files.has_shards(file) and super().has_own_head()
+
     def is_gpt_fast(self) -> bool:
         return (
             self._files.has("model.pth") and self._entry == "model.pth" and self.has("tok_embeddings.weight")

@@ -57,6 +57,13 @@ class StoredSource(WeightSource):
             )
         return self.tensor(name, shape, device, dtype)
 
+    def has_own_head(self) -> bool:
+        head, embeddings = (
+            min((name for name in self.names() if f".{name}".endswith(ending)), key=len, default=None)
+            for ending in (".lm_head.weight", ".embed_tokens.weight")
+        )
+        return bool(head and embeddings and not torch.equal(self._view(head), self._view(embeddings)))
+
 
 class TensorSource(StoredSource):
     """Tensors in memory."""
@@ -101,6 +108,9 @@ class RoutedSource(WeightSource):
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         source, stored_name = self._require(name)
         return source.matrix(stored_name, shape, device, dtype)
+
+    def has_own_head(self) -> bool:
+        return self._require("language_model.")[0].has_own_head()
 
 
 def _copy_to(stored: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:

@@ -24,6 +24,10 @@ class WeightSource(ABC):
         """The `.weight` of a linear layer, still packed if it is stored that way."""
         return self.tensor(name, shape, device, dtype)
 
+    def has_own_head(self) -> bool:
+        """Whether a stored `lm_head` differs from the embeddings. Many tied models store a mere copy."""
+        return False
+
 
 @dataclass(frozen=True)
 class Weights:

@@ -92,6 +92,6 @@ def _max_positions(text: Any) -> int:
 def _is_tied(checkpoint: Checkpoint, text: Any) -> bool:
     """Older checkpoints say so in the text config alone; they are believed if they store no head."""
     if getattr(checkpoint.config, "tie_word_embeddings", False):
-        return True
+        return not checkpoint.weights.has_own_head()  # a fine-tune may have trained the two apart
     heads = ("lm_head.weight", "language_model.lm_head.weight")
     return getattr(text, "tie_word_embeddings", False) and not any(map(checkpoint.weights.has, heads))

@@ -35,6 +35,9 @@ class PackedSource(WeightSource):
     def has(self, name: str) -> bool:
         return self.source.has(name) or self._is_packed(name)
 
+    def has_own_head(self) -> bool:
+        return self.source.has_own_head()
+
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         if self._is_packed(name):
             return self.read(name.removesuffix(".weight"), *shape, device)
