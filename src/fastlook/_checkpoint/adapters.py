@@ -20,8 +20,23 @@ from fastlook._errors import LoadError
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 # Variants that no sum of matrices can express.
-_REFUSED = ("alora_invocation_tokens", "arrow_config", "layer_replication", "target_parameters", "use_qalora")
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_REFUSED = (
+    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias"),
+    *("target_parameters", "trainable_token_indices", "use_bdlora", "use_qalora"),
+)
+# The others, such as PiSSA, subtract the adapter's first values from the base weights.
+_KEEPS_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+_FOLLOWED = ("peft_type", "init_lora_weights", "lora_alpha", "alpha_pattern", "use_rslora")
+_SHOWN_BY_TENSORS = (
+    *("r", "rank_pattern", "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("bias", "modules_to_save", "use_dora", "ensure_weight_tying", "fan_in_fan_out"),
+)
+_ABOUT_TRAINING = (
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("lora_dropout", "megatron_config", "megatron_core", "qalora_group_size", "runtime_config"),
+    *("loftq_config", "eva_config", "corda_config", "astra_config", "lora_ga_config"),
+    *("velora_config", "monteclora_config"),
+)
 _LORA = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight)?")
 # PEFT names modules as they were nested in memory, which varies with the version of transformers
 # and differs from the files. So the nesting is dropped, and each known one is tried.
@@ -49,8 +64,11 @@ def read_settings(files: Files) -> dict[str, Any]:
     for key in _REFUSED:
         if settings.get(key):
             raise _unmergeable(files, key)
-    if str(settings.get("init_lora_weights")).lower().startswith(_CHANGES_THE_BASE):
+    if str(settings.get("init_lora_weights")).lower() not in _KEEPS_THE_BASE:
         raise _unmergeable(files, f"init_lora_weights={settings['init_lora_weights']!r}")
+    known = (*_FOLLOWED, *_SHOWN_BY_TENSORS, *_ABOUT_TRAINING)
+    unknown = {key: value for key, value in settings.items() if value and key not in known}
+    metadata.warn_of_ignored(f"adapter_config.json of {files.name}", unknown, "PEFT's")
     return settings
 
 

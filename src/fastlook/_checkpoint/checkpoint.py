@@ -28,7 +28,7 @@ class Checkpoint:
     tokenizer: "PreTrainedTokenizerFast"
     chat_template: str | None
     eos_token_ids: frozenset[int]
-    sampling_defaults: dict[str, Any]  # keys of `Options`
+    sampling_defaults: dict[str, Any]  # keys of `Options`, and `suppress_tokens`
     dtype: torch.dtype | None  # as stored
     scheme: "Scheme | None"  # how the decoder is stored
     weights: WeightSource

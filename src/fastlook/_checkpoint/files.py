@@ -5,13 +5,14 @@ import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastlook._errors import LoadError
+from fastlook._errors import FastlookWarning, LoadError
 
 Location = str | os.PathLike[str]
 
@@ -42,7 +43,7 @@ _METADATA_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
-_LISTING_SECONDS = 30
+_LISTING_SECONDS, _CHECKING_SECONDS = 30, 5
 _HUB_PAGE = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+)")
 
 
@@ -128,12 +129,13 @@ def locate(model: Location, *, needs_tokenizer: bool = True, needs_weights: bool
         raise LoadError(f"There is no folder {name!r}. Pass a folder, or a Hub name such as 'owner/name'.")
     cached = _cached(name)
     if cached is not None and _is_whole(cached, needs_tokenizer, needs_weights):
-        return cached
+        return _completed(cached, needs_tokenizer)
     try:
         return _from_hub(name)
     except LoadError:
         # What is here may be enough; if not, the error will name the file that is missing.
         if cached is not None and cached.weight_file() is not None:
+            _warn_of_doubts(cached, _doubts(cached, needs_tokenizer))
             return cached
         raise
 
@@ -170,17 +172,77 @@ def _is_whole(files: Files, needs_tokenizer: bool, needs_weights: bool) -> bool:
     return not needs_tokenizer or any(map(files.has, VOCABULARY_FILES))
 
 
-def _from_hub(name: str) -> Files:
+def _doubts(files: Files, needs_tokenizer: bool) -> list[str]:
+    """Files that would change the answers, that the cache lacks, and that the Hub is not known to lack."""
+    from huggingface_hub import try_to_load_from_cache
+
+    groups = []  # any one file of a group will do
+    if files.has("adapter_config.json"):
+        groups.append(["tokenizer_config.json"])
+        groups += [["non_lora_trainables.bin"]] if "mm_vision_tower" in files.json("config.json") else []
+    if needs_tokenizer:
+        groups += [["tokenizer_config.json"], ["generation_config.json"]]
+    if needs_tokenizer or files.has("tokenizer_config.json"):
+        sees = files.has_image_settings()  # such a model's tokenizer often keeps a text-only template
+        if not files.json("processor_config.json" if sees else "tokenizer_config.json").get("chat_template"):
+            groups.append(["chat_template.jinja", *(["chat_template.json"] if sees else [])])
+    lacking = {file for group in groups if not any(map(files.has, group)) for file in group}
+    commit = files.folder.name
+    return sorted(
+        file for file in lacking if try_to_load_from_cache(files.name, file, revision=commit) is None
+    )
+
+
+def _completed(cached: Files, needs_tokenizer: bool) -> Files:
+    """Fetches the small files that another program left out, at the commit that is in the cache."""
+    if doubts := _doubts(cached, needs_tokenizer):
+        try:
+            with _hub_errors(cached.name):
+                listed = _listing(cached.name, _CHECKING_SECONDS)
+                absent = [file for file in _METADATA_FILES if not cached.has(file)]
+                if wanted := [file for file in absent if file in listed]:
+                    _download(cached.name, wanted, revision=cached.folder.name)
+            _note_absent(cached.folder, listed)
+        except LoadError:
+            _warn_of_doubts(cached, doubts)
+    return cached
+
+
+def _note_absent(snapshot: Path, listed: frozenset[str]) -> None:
+    """In the cache's own way, so that no later load asks again."""
+    notes = snapshot.parents[1] / ".no_exist" / snapshot.name
+    with suppress(OSError):  # a shared cache may be read-only
+        notes.mkdir(parents=True, exist_ok=True)
+        for file in _METADATA_FILES:
+            if file not in listed and not (snapshot / file).exists():
+                (notes / file).touch()
+
+
+def _warn_of_doubts(cached: Files, doubts: Sequence[str]) -> None:
+    if doubts:
+        warnings.warn(
+            f"The cached copy of {cached.name} lacks {', '.join(doubts)}, and the Hub cannot be asked for "
+            "them. If the model has such a file, its answers will differ. Load it once with a connection.",
+            FastlookWarning,
+            stacklevel=2,
+        )
+
+
+def _listing(name: str, timeout: float) -> frozenset[str]:
     from huggingface_hub import model_info
 
+    return frozenset(file.rfilename for file in model_info(name, timeout=timeout).siblings or ())
+
+
+def _from_hub(name: str) -> Files:
     with _hub_errors(name):
-        listed = frozenset(
-            file.rfilename for file in model_info(name, timeout=_LISTING_SECONDS).siblings or ()
-        )
+        listed = _listing(name, _LISTING_SECONDS)
         wanted = [file for file in _METADATA_FILES if file in listed]
         if not wanted:
             raise LoadError(f"{name} has no config.json. fastlook reads checkpoints in transformers' format.")
-        return Files(name, _download(name, wanted), listed)
+        snapshot = _download(name, wanted)
+    _note_absent(snapshot, listed)
+    return Files(name, snapshot, listed)
 
 
 def _download(name: str, files: Sequence[str], revision: str | None = None) -> Path:

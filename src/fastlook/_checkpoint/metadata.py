@@ -2,12 +2,14 @@
 
 import copy
 import logging
+import reprlib
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from fastlook._checkpoint.files import VOCABULARY_FILES, Files
 from fastlook._checkpoint.quick_import import import_transformers
-from fastlook._errors import LoadError
+from fastlook._errors import FastlookWarning, LoadError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerFast
@@ -82,6 +84,16 @@ def read_template(files: Files, tokenizer: "PreTrainedTokenizerFast") -> str | N
     if isinstance(template, dict):
         template = template.get("default")
     return template or None
+
+
+def warn_of_ignored(where: str, settings: Mapping[str, Any], oracle: str = "transformers'") -> None:
+    if settings:
+        named = ", ".join(f"{key}={reprlib.repr(value)}" for key, value in settings.items())
+        warnings.warn(
+            f"{where} sets {named}, which fastlook does not follow, so answers may differ from {oracle}.",
+            FastlookWarning,
+            stacklevel=2,
+        )
 
 
 def _is_not_about_token_ids(record: logging.LogRecord) -> bool:
