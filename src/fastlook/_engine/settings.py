@@ -15,6 +15,7 @@ from fastlook._prompt.thinking import SWITCH
 from fastlook._runtime.job import Sampling
 
 _MAX_LOGPROBS = 20
+_NEVER = -1e4  # a bias that is finite, so that a format which allows nothing else can still be met
 _MAX_STOP_STRINGS = 256  # each is searched for after every token, on the thread that all requests share
 
 
@@ -129,6 +130,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     def number(name: str, default: float, low: float, high: float) -> float:
         return _number(name, values.get(name, default), low, high)
 
+    suppressed = {token: _NEVER for token in defaults.get("suppress_tokens", ()) if 0 <= token < vocab_size}
     seed = optional("seed", -(2**63), 2**64 - 1)
     sampling = Sampling(
         seed=secrets.randbits(64) if seed is None else seed,
@@ -139,7 +141,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         repetition_penalty=number("repetition_penalty", 1, 0.01, 100),
         presence_penalty=number("presence_penalty", 0, -2, 2),
         frequency_penalty=number("frequency_penalty", 0, -2, 2),
-        logit_bias=_biases(values.get("logit_bias", {}), vocab_size),
+        logit_bias=suppressed | _biases(values.get("logit_bias", {}), vocab_size),
         logprobs=optional("logprobs", 0, _MAX_LOGPROBS),
     )
     template_options = _template_options(given)
