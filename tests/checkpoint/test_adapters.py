@@ -6,14 +6,14 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from fastlook import LoadError
+from fastlook import FastlookWarning, LoadError
 from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import FORCED, IMAGES, QUESTION, copy_of, edit_json, gap, logits
 from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
 from tests.support.oracle import reference_inputs, reference_model, with_forced
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error:adapter_config.json")
 ATTENTION = ["q_proj", "v_proj"]
 
 
@@ -48,6 +48,7 @@ CASES = {
     },
     "rsLoRA": ("llama", {"use_rslora": True}),
     "patterns": ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"^model.layers.1.*q_proj": 20}}),
+    **{name: ("llama", {"init_lora_weights": name}) for name in ("orthogonal", "mica", "nora")},
     "DoRA": ("qwen2", {"use_dora": True, "target_modules": "all-linear"}),
     "biases": ("qwen2", {"bias": "all"}),
     "saved modules": ("llava", {"modules_to_save": ["multi_modal_projector", "lm_head"]}),
@@ -134,6 +135,10 @@ def test_an_adapter_is_merged_before_quantization(adapter, tmp_path):
     [
         {"peft_type": "IA3"},
         {"init_lora_weights": "pissa_niter_4"},
+        {"init_lora_weights": "astra"},
+        {"init_lora_weights": "next year's"},
+        {"kasa_config": {"beta": 1}},
+        {"use_bdlora": {"nblocks": 2}},
         {"layer_replication": [[0, 2], [1, 2]]},
         {"alora_invocation_tokens": [1]},
         {"alpha_pattern": {"(": 1}},
@@ -175,3 +180,10 @@ def test_a_quantized_base_is_refused(adapter, tmp_path):
     edit_json(base / "config.json", quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
     with pytest.raises(LoadError, match="stored quantized"):
         open_checkpoint(base, adapter=adapter)
+
+
+def test_a_setting_of_a_later_peft_is_named(adapter, tmp_path):
+    shutil.copytree(adapter, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "adapter_config.json", use_novelty=True, unused_config=None)
+    with pytest.warns(FastlookWarning, match="sets use_novelty=True, which"):
+        open_checkpoint(tiny_checkpoint("llama"), adapter=tmp_path)

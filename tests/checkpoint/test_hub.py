@@ -9,7 +9,7 @@ from huggingface_hub import constants, errors
 from safetensors.torch import save_file
 from tqdm import tqdm
 
-from fastlook import LoadError
+from fastlook import FastlookWarning, LoadError
 from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint.folders import copy_of, edit_json, gap, logits, save_shards, tensors_of
 from tests.support.checkpoints import tiny_checkpoint
@@ -92,7 +92,16 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(hub):
     assert not hub.downloaded() & SHARDS
 
 
-@pytest.mark.parametrize("file", [min(SHARDS), "tokenizer.json", "preprocessor_config.json"])
+@pytest.mark.parametrize(
+    "file",
+    [
+        min(SHARDS),
+        "tokenizer.json",
+        "preprocessor_config.json",
+        "chat_template.jinja",
+        "generation_config.json",
+    ],
+)
 def test_a_partial_cache_is_completed(hub, file):
     first = logits(NAME)
     (hub.snapshot / file).unlink()
@@ -106,6 +115,19 @@ def test_a_partial_cache_without_a_network_names_what_it_lacks(hub):
     hub.failure = ConnectionError("no route")
     with pytest.raises(LoadError, match=f"lacks {min(SHARDS)}"):
         logits(NAME)
+
+
+def test_a_cache_that_may_lack_its_template_is_warned_of_and_asked_about_once(hub):
+    logits(NAME)
+    (hub.snapshot / "chat_template.jinja").unlink()
+    shutil.rmtree(hub.root / ".no_exist")  # as another program leaves it
+    hub.failure = ConnectionError("no route")
+    with pytest.warns(FastlookWarning, match=r"lacks chat_template\.jinja, chat_template\.json"):
+        open_checkpoint(NAME)
+    (hub.repository / "chat_template.jinja").unlink()
+    hub.failure, hub.calls = None, 0
+    assert [open_checkpoint(NAME).chat_template for _ in range(2)] == [None, None]
+    assert hub.calls == 1
 
 
 def test_a_folder_comes_before_a_hub_name(hub, tmp_path, monkeypatch):

@@ -97,6 +97,9 @@ def test_sampling_defaults_are_those_that_transformers_applies(saved):
 @pytest.mark.parametrize("family", ["qwen3", "llava_next", "smolvlm", "qwen2_5_vl"])
 def test_saved_metadata_opens_by_itself(family, tmp_path):
     sampling = sampling_defaults({"do_sample": True, "top_k": 3, "repetition_penalty": 1.2})
+    sampling |= sampling_defaults(
+        {"do_sample": True, "top_k": 3, "suppress_tokens": [9], "max_new_tokens": 5}
+    )
     before = replace(open_checkpoint(tiny_checkpoint(family)), sampling_defaults=sampling)
     before = replace(before, eos_token_ids=before.eos_token_ids | {3})
     save_metadata(before, tmp_path / "saved")

@@ -1,17 +1,15 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub."""
 
-import glob
 import json
 import os
 import re
-import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fastlook._checkpoint import hub
 from fastlook._errors import FastlookWarning, LoadError
 
 Location = str | os.PathLike[str]
@@ -63,8 +61,8 @@ class Files:
         wanted = [file for file in files if file in self.remote and not (self.folder / file).exists()]
         if wanted:
             # A snapshot's folder is named after its commit, so the weights match the config.
-            with _hub_errors(self.name):
-                _download(self.name, wanted, revision=self.folder.name)
+            with hub.explained(self.name):
+                hub.download(self.name, wanted, revision=self.folder.name)
 
     def text(self, file: str) -> str:
         try:
@@ -125,7 +123,7 @@ def locate(model: Location, *, needs_tokenizer: bool = True, needs_weights: bool
         raise LoadError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
     if page := _HUB_PAGE.match(name):
         raise LoadError(f"A model cannot be a URL. If this is a Hub page, pass its name: {page[1]!r}.")
-    if not isinstance(model, str) or not _is_hub_name(name):
+    if not isinstance(model, str) or not hub.is_name(name):
         raise LoadError(f"There is no folder {name!r}. Pass a folder, or a Hub name such as 'owner/name'.")
     cached = _cached(name)
     if cached is not None and _is_whole(cached, needs_tokenizer, needs_weights):
@@ -138,16 +136,6 @@ def locate(model: Location, *, needs_tokenizer: bool = True, needs_weights: bool
             _warn_of_doubts(cached, _doubts(cached, needs_tokenizer))
             return cached
         raise
-
-
-def _is_hub_name(name: str) -> bool:
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(name)
-    except ValueError:
-        return False
-    return True
 
 
 def _cached(name: str) -> Files | None:
@@ -197,25 +185,15 @@ def _completed(cached: Files, needs_tokenizer: bool) -> Files:
     """Fetches the small files that another program left out, at the commit that is in the cache."""
     if doubts := _doubts(cached, needs_tokenizer):
         try:
-            with _hub_errors(cached.name):
-                listed = _listing(cached.name, _CHECKING_SECONDS)
+            with hub.explained(cached.name):
+                listed = hub.listing(cached.name, _CHECKING_SECONDS)
                 absent = [file for file in _METADATA_FILES if not cached.has(file)]
                 if wanted := [file for file in absent if file in listed]:
-                    _download(cached.name, wanted, revision=cached.folder.name)
-            _note_absent(cached.folder, listed)
+                    hub.download(cached.name, wanted, revision=cached.folder.name)
+            hub.note_absent(cached.folder, set(_METADATA_FILES) - listed)
         except LoadError:
             _warn_of_doubts(cached, doubts)
     return cached
-
-
-def _note_absent(snapshot: Path, listed: frozenset[str]) -> None:
-    """In the cache's own way, so that no later load asks again."""
-    notes = snapshot.parents[1] / ".no_exist" / snapshot.name
-    with suppress(OSError):  # a shared cache may be read-only
-        notes.mkdir(parents=True, exist_ok=True)
-        for file in _METADATA_FILES:
-            if file not in listed and not (snapshot / file).exists():
-                (notes / file).touch()
 
 
 def _warn_of_doubts(cached: Files, doubts: Sequence[str]) -> None:
@@ -228,65 +206,12 @@ def _warn_of_doubts(cached: Files, doubts: Sequence[str]) -> None:
         )
 
 
-def _listing(name: str, timeout: float) -> frozenset[str]:
-    from huggingface_hub import model_info
-
-    return frozenset(file.rfilename for file in model_info(name, timeout=timeout).siblings or ())
-
-
 def _from_hub(name: str) -> Files:
-    with _hub_errors(name):
-        listed = _listing(name, _LISTING_SECONDS)
+    with hub.explained(name):
+        listed = hub.listing(name, _LISTING_SECONDS)
         wanted = [file for file in _METADATA_FILES if file in listed]
         if not wanted:
             raise LoadError(f"{name} has no config.json. fastlook reads checkpoints in transformers' format.")
-        snapshot = _download(name, wanted)
-    _note_absent(snapshot, listed)
+        snapshot = hub.download(name, wanted)
+    hub.note_absent(snapshot, set(_METADATA_FILES) - listed)
     return Files(name, snapshot, listed)
-
-
-def _download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled
-    from tqdm import tqdm
-
-    class NoBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    # The Hub draws its count of files even into a log. A notebook is no terminal, but has bars of its own.
-    to_log = sys.stderr is not None and not sys.stderr.isatty() and "ipykernel" not in sys.modules
-    if to_log and not are_progress_bars_disabled():
-        print(f"Downloading {name}: {', '.join(files)}", file=sys.stderr, flush=True)
-    patterns, bar = [glob.escape(file) for file in files], NoBar if to_log else None
-    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except LoadError:
-        raise
-    except errors.GatedRepoError as error:
-        raise LoadError(
-            f"{name} is gated. Accept its terms on its Hugging Face page, then {log_in}."
-        ) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise LoadError(
-            f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
-        ) from error
-    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between versions
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise LoadError(
-                f"{name!r} is neither a folder nor a model that you can read on the Hugging Face Hub. "
-                f"Check the spelling; if the model is private or gated, {log_in}."
-            ) from error
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise LoadError(
-            f"{name} could not be downloaded ({cause}). "
-            "Check the connection and the free disk space, or pass a folder that holds the model."
-        ) from error

@@ -41,7 +41,7 @@ def end_tokens(
 
 
 def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
-    """The `Options` that transformers' `generate` would apply, and its `suppress_tokens`. Warns of the rest."""
+    """The `Options` and `suppress_tokens` that transformers' `generate` would apply. Warns of the rest."""
     stated = {key: value for key, value in generation.items() if value not in (None, [], {})}
     defaults: dict[str, Any] = {"temperature": 0.0}
     if stated.get("do_sample"):

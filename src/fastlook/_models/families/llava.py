@@ -16,8 +16,10 @@ from fastlook._models.vision.pixels import (
     CLIP_STATISTICS,
     SIGLIP_STATISTICS,
     centre_of,
+    check_image_settings,
     pad_into_square,
     read_pixel_settings,
+    square,
 )
 from fastlook._models.vision.tile_tower import TileTower, read_tile_tower
 from fastlook._ops.reference import Ops
@@ -52,9 +54,24 @@ class LlavaVision(Vision):
         self.tile_tokens = self.tower.tile_rows - (config.vision_feature_select_strategy == "default")
         self._activation = read_activation(config.projector_hidden_act)
         self._biased: bool = config.multimodal_projector_bias
-        self._pads = bool(saved.get("do_pad"))
+        # In CLIP's and SigLIP's own processors, do_pad only evens out a batch.
+        self._pads = bool(saved.get("do_pad")) and saved.get("image_processor_type", "Llava").startswith(
+            "Llava"
+        )
         size = saved.get("size", self.tower.tile if clip else {})
         self._short_side: int | None = size if isinstance(size, int) else size.get("shortest_edge")
+        self.check_settings(checkpoint)
+
+    def check_settings(self, checkpoint: Checkpoint) -> None:
+        tile, side = self.tower.tile, max(self._short_side or 0, self.tower.tile)
+        check_image_settings(
+            checkpoint,
+            ("CLIP", "Siglip", "Llava"),
+            size=[*square(tile), side, {"shortest_edge": side}],
+            crop_size=square(tile),
+            do_resize=[True],
+            do_center_crop=[True, *([False] if self._short_side is None or self._pads else [])],
+        )
 
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:
         return ImagePlan(self.tile_tokens)

@@ -15,7 +15,7 @@ from fastlook._errors import LoadError
 from fastlook._media.picture import ImagePlan
 from fastlook._models.families import llava
 from fastlook._models.family import Family, ImageEncoder
-from fastlook._models.vision.pixels import centre_on, cut_tiles
+from fastlook._models.vision.pixels import centre_on, check_image_settings, cut_tiles, square
 from fastlook._ops.reference import Ops
 
 Size = tuple[int, int]  # width and height
@@ -42,6 +42,17 @@ class LlavaNextVision(llava.LlavaVision):
         if not pinpoints or any(length % tile for size in pinpoints for length in size):
             raise LoadError(f"{checkpoint.name}'s image_grid_pinpoints must be multiples of {tile} pixels.")
         self._grids = [(width // tile, height // tile) for height, width in pinpoints]
+
+    def check_settings(self, checkpoint: Checkpoint) -> None:
+        """Tiles are cut to size, so do_resize and do_center_crop change nothing."""
+        tile = self.tower.tile
+        check_image_settings(
+            checkpoint,
+            ("LlavaNext", "LlavaOnevision"),
+            size=[*square(tile), {"shortest_edge": tile}],
+            crop_size=square(tile),
+            image_grid_pinpoints=[[list(size) for size in checkpoint.config.image_grid_pinpoints or ()]],
+        )
 
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> GridPlan:
         tile = self.tower.tile

@@ -18,12 +18,19 @@ from fastlook._models.family import Family, ImageEncoder, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import read_activation
 from fastlook._models.vision.native_tower import NativeTower, NativeTowerConfig
-from fastlook._models.vision.pixels import CANVAS_BYTES, CLIP_STATISTICS, centre_on, read_pixel_settings
+from fastlook._models.vision.pixels import (
+    CANVAS_BYTES,
+    CLIP_STATISTICS,
+    centre_on,
+    check_image_settings,
+    read_pixel_settings,
+)
 from fastlook._models.vision.transformer import BlockNames, TransformerConfig
 from fastlook._ops.reference import Ops
 
 NAMES = BlockNames("blocks", ("norm1", "norm2"), ("attn.qkv",), "attn.proj", ("mlp.fc1",), "mlp.fc2")
 _THINNEST = 200  # the reference processor refuses a more extreme aspect ratio; we pad up to it
+_MOST_UNRESIZED = 16_384  # tokens: the published models' own limit, and what memory is planned for
 
 
 @dataclass(frozen=True)
@@ -44,8 +51,18 @@ class QwenVision(Vision):
         self.pixels = read_pixel_settings(saved, CLIP_STATISTICS)
         self._prefixes = prefixes
         size = saved.get("size") or {}
-        self._min_pixels: int = saved.get("min_pixels") or size.get("shortest_edge") or 4 * 28**2
-        self._max_pixels: int = saved.get("max_pixels") or size.get("longest_edge") or 1280 * 28**2
+        least, most = (saved.get(key) or size.get(key) for key in ("min_pixels", "max_pixels"))
+        self._min_pixels: int = least or size.get("shortest_edge") or 4 * 28**2
+        self._max_pixels: int = most or size.get("longest_edge") or 1280 * 28**2
+        if not saved.get("do_resize", True):
+            self._min_pixels, self._max_pixels = 1, max(self._max_pixels, _MOST_UNRESIZED * tower.cell**2)
+        check_image_settings(
+            checkpoint,
+            ("Qwen2",),
+            patch_size=[tower.patch],
+            merge_size=[tower.merge],
+            temporal_patch_size=[tower.frames],
+        )
 
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> NativePlan:
         cell = self.tower.cell

@@ -14,7 +14,13 @@ from fastlook._media.picture import ImagePlan
 from fastlook._models.family import Family, ImageEncoder, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import load_linear, load_norm
-from fastlook._models.vision.pixels import CANVAS_BYTES, SIGLIP_STATISTICS, cut_tiles, read_pixel_settings
+from fastlook._models.vision.pixels import (
+    CANVAS_BYTES,
+    SIGLIP_STATISTICS,
+    check_image_settings,
+    cut_tiles,
+    read_pixel_settings,
+)
 from fastlook._models.vision.tile_tower import TileTower, read_tile_tower
 from fastlook._ops.reference import Ops
 
@@ -40,10 +46,15 @@ class SmolVision(Vision):
         self._fold: int = config.scale_factor
         self._tile_tokens = (self.tower.across // self._fold) ** 2
         self._hidden_size: int = config.text_config.hidden_size
-        self._longest: int = min(
-            saved.get("size", {}).get("longest_edge", 4 * self.tower.tile), _LONGEST_SIDE
-        )
         self._enlarges: bool = saved.get("do_resize", True)
+        longest = saved.get("size", {}).get("longest_edge", 4 * self.tower.tile)
+        self._longest: int = min(longest, _LONGEST_SIDE) if self._enlarges else _LONGEST_SIDE
+        check_image_settings(
+            checkpoint,
+            ("Idefics3", "SmolVLM"),
+            size=[{"longest_edge": longest}],
+            max_image_size=[{"longest_edge": self.tower.tile}],
+        )
         self._splits: bool = saved.get("do_image_splitting", True)
         self._tokenizer = checkpoint.tokenizer
         self._layout_ids = lru_cache(maxsize=None)(self._tokenize_layout)

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._checkpoint.metadata import warn_of_ignored
 from fastlook._errors import LoadError
 from fastlook._models.vision.layers import aligned, pad_to
 from fastlook._ops.reference import Ops
@@ -57,6 +59,25 @@ def read_pixel_settings(
         shift=tuple(-centre / spread for centre, spread in zip(mean, deviation, strict=True)),
         background=background,
     )
+
+
+def check_image_settings(checkpoint: Checkpoint, kinds: tuple[str, ...], **followed: Sequence[Any]) -> None:
+    """Warns of each saved setting that has none of its `followed` values.
+
+    `kinds` begin the names of the family's image processors. They read no other setting that matters.
+    """
+    saved = checkpoint.image_config
+    # A switch that is null is off, as in transformers. Any other null is a setting left out.
+    stated = {key: bool(value) if key.startswith("do_") else value for key, value in saved.items()}
+    ignored = {key: saved[key] for key, values in followed.items() if stated.get(key) not in (None, *values)}
+    if not (kind := saved.get("image_processor_type") or kinds[0]).startswith(kinds):
+        ignored["image_processor_type"] = kind
+    warn_of_ignored(f"The image processor of {checkpoint.name}", ignored)
+
+
+def square(side: int) -> list[Any]:
+    """The ways in which a square size is saved."""
+    return [side, [side, side], {"height": side, "width": side}]
 
 
 def centre_on(pixels: Tensor, width: int, height: int, colour: Sequence[int] = (0, 0, 0)) -> Tensor:
