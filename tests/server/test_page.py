@@ -1,14 +1,17 @@
 """The page, in a real browser."""
 
 import json
+import mimetypes
 import re
 
 import pytest
 
+import fastlook
 from tests.server.browser import browser as browser
 from tests.server.browser import expect
-from tests.server.harness import KEY, data_url, is_idle, picture, wait_until
+from tests.server.harness import KEY, data_url, document, events, is_idle, picture, wait_until
 
+HUGE_GIF = b"GIF89a\xff\xff\xff\xff\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;"
 MARKUP = "<img src=x onerror=document.title='ran'><b>bold</b>"
 
 
@@ -57,7 +60,7 @@ def upload(page, data, name="photo.png"):
     before = page.locator(".attachment").count()
     with page.expect_file_chooser() as chooser:
         page.get_by_label("Add images").click()
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": data})
+    chooser.value.set_files({"name": name, "mimeType": mimetypes.guess_type(name)[0], "buffer": data})
     expect(page.locator(".attachment")).to_have_count(before + 1)
 
 
@@ -120,14 +123,46 @@ def test_answers_questions_and_file_names_stay_text(page):
     assert (page.locator("#turns img").count(), page.title()) == (0, "fastlook")
 
 
-def test_a_refused_question_is_explained_and_kept(page):
-    upload(page, b"not a picture")
-    say(page, "What is this?")
-    expect(page.locator("#notice")).to_contain_text("image")
-    expect(page.get_by_label("Message")).to_have_value("What is this?")
-    expect(page.locator(".exchange")).to_have_count(0)
-    page.get_by_label("Remove photo.png").click()
-    expect(page.locator(".attachment")).to_have_count(0)
+def test_a_broken_file_among_good_ones_is_named_and_the_question_is_kept(page):
+    steer(page, choices=["Fine"])
+    configure(page, {"System prompt": "Be brief."})  # so that it is not in the first message
+    upload(page, picture(1), "good.png")
+    notice = page.locator("#notice")
+    for name, data, words in [
+        ("cut.png", picture()[:200], "cut.png is a cut-short or damaged PNG."),
+        ("notes.png", b"not a picture", "notes.png is not an image in a known format."),
+        ("huge.gif", HUGE_GIF, "huge.gif is too large for this server. Send a smaller copy."),
+        ("book.pdf", document(70), "book.pdf has 70 pages. A chat holds at most 64 pictures and pages."),
+    ]:
+        upload(page, data, name)
+        say(page, "What is this?")
+        expect(notice).to_have_text(re.compile(f"^{re.escape(words)}[^_]*$"))
+        expect(page.get_by_label("Message")).to_have_value("What is this?")
+        expect(page.locator(".exchange")).to_have_count(0)
+        page.locator(".faulty").get_by_label(f"Remove {name}").click()
+        expect(notice).to_be_hidden()
+    page.get_by_label("Send").click()
+    assert answers(page, 1) == ["Fine"]
+
+
+def test_other_errors_name_no_flag_or_field(page):
+    notice = page.locator("#notice")
+    say(page, "Too long. " * 3000)
+    expect(notice).to_have_text("This chat is too long for the model. Send less, or start a new chat.")
+    steer(page, temperature=-1)
+    say(page, "Hello")
+    expect(notice).to_have_text(re.compile(r"^Temperature must be .* Change it in Settings\.$"))
+    for error, words in [
+        ({"code": "request_too_large", "message": "Raise --max-body-bytes."}, "too large for the server"),
+        ({"code": "queue_full", "message": "The queue of 256 answers is full."}, "The server is busy"),
+        (
+            {"param": "messages", "message": "messages: No memory. Lower max_batch. Wait."},
+            "^No memory. Wait.$",
+        ),
+    ]:
+        page.route("**/completions", lambda route, _, e=error: route.fulfill(status=400, json={"error": e}))
+        say(page, "Hello")
+        expect(notice).to_have_text(re.compile(words))
 
 
 def test_images_can_be_dropped_and_pasted(page):
@@ -324,3 +359,43 @@ def test_thoughts_are_folded_away(page):
     summary.click()
     expect(thoughts).to_have_text(f"Let me see. {MARKUP}")
     expect(thoughts).to_be_visible()
+
+
+def test_every_page_of_a_pdf_is_read_at_the_chosen_detail(page, model):
+    requests = steer(page, regex="[a-z]{30}")
+    assert "application/pdf" in page.locator("#files").get_attribute("accept")
+    upload(page, document(3), "report.pdf")
+    configure(page, {"Image detail": "low"})
+    with page.expect_response("**/v1/chat/completions") as response:
+        say(page, "Sum up.")
+    parts = [{"type": "image", "image": sheet, "detail": "low"} for sheet in fastlook.read_pages(document(3))]
+    expected = model.generate([{"role": "user", "content": [*parts, "Sum up."]}], regex="[a-z]{30}")
+    assert answers(page, 1) == [expected.text]
+    assert events(response.value.text())[-1]["usage"]["prompt_tokens"] == expected.prompt_tokens
+    assert requests[0]["messages"][0]["content"][0]["file"]["filename"] == "report.pdf"
+    expect(page.locator(".question .file-name")).to_have_text("report.pdf")
+
+
+def test_the_header_follows_the_server_as_it_stops_and_returns(page):
+    status = page.locator("#model")
+    page.clock.install()
+    page.reload()
+    expect(status).to_have_text("tiny")
+
+    def answer_with(handler, shown):
+        page.unroute_all()
+        page.route("**/v1/models", lambda route: route.fulfill(json={"data": [{"id": "org/other"}]}))
+        page.route(re.compile("/ready|/completions"), handler)
+        wait_until(lambda: page.clock.run_for(3000) or status.text_content() == shown)
+
+    answer_with(lambda route: route.abort(), "Not connected")
+    say(page, "Anyone?")
+    expect(page.locator("#notice")).to_have_text("The server cannot be reached.")
+    loading = {"error": {"message": "", "code": "model_loading"}}
+    answer_with(lambda route: route.fulfill(status=503, json=loading), "Loading the model…")
+    expect(status).not_to_contain_class("ready")
+    answer_with(lambda route: route.continue_(), "other")
+    expect(status).to_contain_class("ready")
+    expect(page.locator("#notice")).to_be_hidden()
+    expect(page.get_by_label("Add images")).to_be_hidden()  # the new model reads only text
+    expect(page.get_by_label("Message")).to_have_value("Anyone?")

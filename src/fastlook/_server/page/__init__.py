@@ -5,14 +5,14 @@ import hashlib
 from importlib.resources import files
 
 # Joined in this order into one module.
-_SCRIPTS = ("api", "settings", "markdown", "scroll", "attachments", "camera", "exchange", "chat")
+_SCRIPTS = "api problems status settings markdown scroll attachments camera exchange chat"
 
 
 def assemble_page() -> tuple[bytes, dict[str, str]]:
     """The document and its headers. The policy lets only its own script run, and lets it call only here."""
     folder = files(__name__)
     style = (folder / "style.css").read_text("utf-8")
-    script = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
+    script = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS.split())
     page = (folder / "index.html").read_text("utf-8")
     page = page.replace("<!-- style -->", f"<style>{style}</style>")
     page = page.replace("<!-- script -->", f'<script type="module">{script}</script>')

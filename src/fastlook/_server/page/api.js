@@ -3,10 +3,7 @@
 const $ = (id) => document.getElementById(id);
 const KEY_STORE = "fastlook.key.v1";
 
-function showNotice(text) {
-  $("notice").textContent = text;
-  $("notice").hidden = !text;
-}
+const failure = ({ message, ...fields }) => Object.assign(new Error(message), fields);
 
 // Resolves to whether a key was entered.
 function askForKey() {
@@ -27,18 +24,19 @@ async function call(path, options = {}) {
   const key = sessionStorage.getItem(KEY_STORE);
   const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw error.name === "AbortError" ? error : new Error("The server cannot be reached.");
+    throw error.name === "AbortError" ? error : failure({ code: "unreachable" });
   });
   if (response.ok) return response;
   if (response.status === 401 && (await askForKey())) return call(path, options);
   const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered with status ${response.status}.`);
+  throw failure(body?.error ?? { message: `The server answered with status ${response.status}.` });
 }
 
 async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
-  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+  const next = () => reader.read().catch(() => ({ done: true }));
+  for (let read = await next(); !read.done; read = await next()) {
     const events = (unfinished + read.value).split("\n\n");
     unfinished = events.pop();
     for (const event of events) {
@@ -57,7 +55,7 @@ async function streamAnswer(request, signal, progress, onChange) {
   let firstAt;
   let pieces = 0;
   for await (const chunk of readEvents(await call("v1/chat/completions", { method: "POST", body, signal }))) {
-    if (chunk.error) throw new Error(chunk.error.message);
+    if (chunk.error) throw failure(chunk.error);
     const now = performance.now();
     const [choice] = chunk.choices;
     const { content, reasoning_content: thought } = choice?.delta ?? {};
@@ -77,25 +75,21 @@ async function streamAnswer(request, signal, progress, onChange) {
   }
 }
 
+const fileOfPart = new WeakMap(); // errors name a part of the request, and people know only their files
+
+const isPdf = (file) => file.url.startsWith("data:application/pdf");
+
+function partFor(file, detail) {
+  const part = isPdf(file)
+    ? { type: "file", file: { filename: file.name, file_data: file.url, detail } }
+    : { type: "image_url", image_url: { url: file.url, detail } };
+  fileOfPart.set(part, file);
+  return part;
+}
+
 function userMessage(text, files, detail) {
-  const parts = files.map(({ url }) => ({ type: "image_url", image_url: { url, detail } }));
-  return { role: "user", content: [...parts, { type: "text", text }] };
+  return { role: "user", content: [...files.map((file) => partFor(file, detail)), { type: "text", text }] };
 }
 
 const formatTime = (ms) => (ms < 1000 ? `${Math.round(ms)} ms` : `${(ms / 1000).toFixed(1)} s`);
 const formatRate = (rate) => rate.toFixed(rate < 100 ? 1 : 0);
-
-async function showModel() {
-  try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = model.id.split("/").filter(Boolean).pop();
-    $("model").title = model.id;
-    $("model").classList.add("ready");
-    document.body.classList.toggle("blind", !model.supports_images);
-  } catch (error) {
-    $("model").textContent = "Not connected";
-    showNotice(error.message);
-  }
-}
-
-showModel();

@@ -3,11 +3,12 @@
 let attached = []; // of { name, url }, where url is a data URL of the file's own bytes
 let filesBeingRead = 0;
 
-// A format that the browser cannot draw, such as HEIC or TIFF, is shown by its name.
-function previewOf({ name, url }) {
-  const image = Object.assign(new Image(), { src: url, alt: name, title: name });
+// A PDF, or a format that the browser cannot draw, such as HEIC or TIFF, is shown by its name.
+function previewOf(file) {
   const label = $("file-template").content.firstElementChild.cloneNode(true);
-  label.title = label.lastElementChild.textContent = name;
+  label.title = label.lastElementChild.textContent = file.name;
+  if (isPdf(file)) return label;
+  const image = Object.assign(new Image(), { src: file.url, alt: file.name, title: file.name });
   image.onerror = () => image.replaceWith(label);
   return image;
 }
@@ -18,7 +19,10 @@ function setAttached(files) {
     const tile = $("attachment-template").content.firstElementChild.cloneNode(true);
     const remove = tile.querySelector("button");
     remove.setAttribute("aria-label", `Remove ${file.name}`);
-    remove.onclick = () => setAttached(attached.filter((other) => other !== file));
+    remove.onclick = () => {
+      if (tile.matches(".faulty")) showNotice("");
+      setAttached(attached.filter((other) => other !== file));
+    };
     tile.prepend(previewOf(file));
     return tile;
   });

@@ -50,7 +50,7 @@ async function describeFrame(signal) {
   const showCaption = () => ($("caption").textContent = progress.text.trim());
   // Only the first caption streams. Later ones replace it whole, so that it does not flicker.
   const onChange = $("caption").textContent ? () => {} : showCaption;
-  await streamAnswer({ ...requestFor([message]), max_tokens: LIVE_TOKENS }, signal, progress, onChange);
+  await streamAnswer({ ...requestFor([message], "off"), max_tokens: LIVE_TOKENS }, signal, progress, onChange);
   showCaption();
   const first = progress.firstMs && `${formatTime(progress.firstMs)} to first token`;
   const rate = progress.rate && `${formatRate(progress.rate)} tok/s`;
@@ -79,7 +79,7 @@ async function runLive() {
   } catch (error) {
     if (signal.aborted) return;
     setLive(null);
-    $("caption").textContent = error.message;
+    $("caption").textContent = explain(error);
   }
 }
 

@@ -19,9 +19,12 @@ function messagesFor(allTurns, detail) {
 }
 
 // A question that got no answer goes back into the composer, so that nothing is lost.
-function takeBack({ text, files }) {
+function takeBack({ text, files }, faulty) {
   $("question").value = [text, $("question").value].filter(Boolean).join("\n");
   setAttached([...files, ...attached]);
+  const tile = $("tray").children[files.indexOf(faulty)];
+  tile?.classList.add("faulty");
+  tile?.scrollIntoView({ inline: "nearest", block: "nearest" });
 }
 
 async function ask(turn) {
@@ -30,13 +33,18 @@ async function ask(turn) {
   const request = requestFor(messagesFor(allTurns, detail));
   const exchange = new Exchange(turn.text, turn.files, allTurns.some(({ files }) => files.length) && detail);
   const { progress } = exchange;
+  let faulty;
   running = new AbortController();
   refreshComposer();
   try {
     await streamAnswer(request, running.signal, progress, () => exchange.drawSoon());
   } catch (error) {
     progress.finishReason = running.signal.aborted ? "stopped" : "failed";
-    if (!running.signal.aborted) showNotice(error.message);
+    if (!running.signal.aborted) {
+      showError(error, request);
+      faulty = fileAtFault(error, request);
+      if (error.code !== "invalid_api_key") refreshStatus();
+    }
   }
   running = null;
   if (!exchange.isShown) return; // a new chat has begun
@@ -45,7 +53,7 @@ async function ask(turn) {
     exchange.finish();
   } else {
     exchange.remove();
-    takeBack(turn);
+    takeBack(turn, faulty);
   }
 }
 
@@ -57,7 +65,8 @@ $("composer").oninput = refreshComposer;
 $("composer").onsubmit = async (event) => {
   event.preventDefault();
   if ($("send").disabled) return;
-  const turn = { text: $("question").value.trim() || "Describe this image.", files: attached };
+  const fallback = attached.some(isPdf) ? "Summarize this document." : "Describe this image.";
+  const turn = { text: $("question").value.trim() || fallback, files: attached };
   $("question").value = "";
   setAttached([]);
   showNotice("");

@@ -13,13 +13,14 @@ function storeSettings() {
   localStorage.setItem(SETTINGS_STORE, JSON.stringify(values));
 }
 
-function requestFor(messages) {
+function requestFor(messages, thinking = $("thinking").value) {
   const system = $("system").value.trim();
   const number = (id) => ($(id).value === "" ? null : Number($(id).value));
   return {
     messages: system ? [{ role: "system", content: system }, ...messages] : messages,
     temperature: number("temperature"),
     max_tokens: number("max-tokens"),
+    ...(thinking && document.body.matches(".thinks") && { chat_template_kwargs: { enable_thinking: thinking === "on" } }),
   };
 }
 
