@@ -9,7 +9,7 @@ import pytest
 import fastlook
 from tests.server.browser import browser as browser
 from tests.server.browser import expect
-from tests.server.harness import KEY, data_url, document, events, is_idle, picture, wait_until
+from tests.server.harness import KEY, data_url, document, events, is_idle, picture, serving, wait_until
 
 HUGE_GIF = b"GIF89a\xff\xff\xff\xff\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\2\0;"
 MARKUP = "<img src=x onerror=document.title='ran'><b>bold</b>"
@@ -145,7 +145,7 @@ def test_a_broken_file_among_good_ones_is_named_and_the_question_is_kept(page):
     assert answers(page, 1) == ["Fine"]
 
 
-def test_other_errors_name_no_flag_or_field(page):
+def test_other_errors_name_no_flag_or_field(page, model):
     notice = page.locator("#notice")
     say(page, "Too long. " * 3000)
     expect(notice).to_have_text("This chat is too long for the model. Send less, or start a new chat.")
@@ -153,7 +153,6 @@ def test_other_errors_name_no_flag_or_field(page):
     say(page, "Hello")
     expect(notice).to_have_text(re.compile(r"^Temperature must be .* Change it in Settings\.$"))
     for error, words in [
-        ({"code": "request_too_large", "message": "Raise --max-body-bytes."}, "too large for the server"),
         ({"code": "queue_full", "message": "The queue of 256 answers is full."}, "The server is busy"),
         (
             {"param": "messages", "message": "messages: No memory. Lower max_batch. Wait."},
@@ -163,6 +162,12 @@ def test_other_errors_name_no_flag_or_field(page):
         page.route("**/completions", lambda route, _, e=error: route.fulfill(status=400, json={"error": e}))
         say(page, "Hello")
         expect(notice).to_have_text(re.compile(words))
+    page.unroute_all()
+    with serving(model, max_body_bytes=1000) as small:
+        page.goto(str(small.base_url))
+        upload(page, picture(size=(600, 600)))
+        say(page, "Hello")
+        expect(notice).to_contain_text("This chat is too large for the server.")
 
 
 def test_images_can_be_dropped_and_pasted(page):
@@ -196,12 +201,18 @@ def test_the_page_asks_for_the_key_and_fits_a_dark_phone(browser, server):
     phone = browser.new_page(viewport={"width": 340, "height": 640}, color_scheme="dark", is_mobile=True)
     steer(phone, choices=["w" * 150])
     phone.goto(server.url)
-    for key in ("wrong", KEY):
-        phone.get_by_label("API key").fill(key)
-        phone.get_by_role("button", name="Continue").click()
-        expect(phone.locator("#model.ready" if key == KEY else "#wrong-key")).to_be_visible()
+
+    def enter_a_wrong_key_and_the_right_one():
+        for key in ("wrong", KEY):
+            phone.get_by_label("API key").fill(key)
+            phone.get_by_role("button", name="Continue").click()
+            expect(phone.locator("#model.ready" if key == KEY else "#wrong-key")).to_be_visible()
+
+    enter_a_wrong_key_and_the_right_one()
     upload(phone, picture(size=(900, 100)))
+    phone.evaluate("sessionStorage.clear()")  # as if the key had changed: the question waits for the new one
     phone.get_by_label("Send").click()
+    enter_a_wrong_key_and_the_right_one()
     assert answers(phone, 1) == ["w" * 150]
     assert phone.evaluate("[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= 340)")
     background = phone.evaluate("getComputedStyle(document.body).backgroundColor")

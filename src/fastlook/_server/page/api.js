@@ -5,6 +5,8 @@ const KEY_STORE = "fastlook.key.v1";
 
 const failure = ({ message, ...fields }) => Object.assign(new Error(message), fields);
 
+let keyDialog = null; // requests that are refused together wait for the same answer
+
 // Resolves to whether a key was entered.
 function askForKey() {
   $("wrong-key").hidden = !sessionStorage.getItem(KEY_STORE);
@@ -17,7 +19,7 @@ function askForKey() {
       entered = true;
     };
     $("key-dialog").addEventListener("close", () => resolve(entered), { once: true });
-  });
+  }).finally(() => (keyDialog = null));
 }
 
 async function call(path, options = {}) {
@@ -27,7 +29,7 @@ async function call(path, options = {}) {
     throw error.name === "AbortError" ? error : failure({ code: "unreachable" });
   });
   if (response.ok) return response;
-  if (response.status === 401 && (await askForKey())) return call(path, options);
+  if (response.status === 401 && (await (keyDialog ??= askForKey()))) return call(path, options);
   const body = await response.json().catch(() => null);
   throw failure(body?.error ?? { message: `The server answered with status ${response.status}.` });
 }

@@ -8,6 +8,7 @@ const PLAIN_WORDS = {
   engine_stopped: "The model has stopped working, and the server needs a restart.",
   queue_full: "The server is busy. Try again in a moment.",
   invalid_api_key: "This server needs its key. Send a message to enter it.",
+  foreign_origin: "The server does not know this page's address. A proxy before it must pass the host name on.",
   images_not_supported: "This model reads only text. Remove the files, or start a new chat.",
   request_too_large: "This chat is too large for the server. Send fewer or smaller files, or start a new chat.",
   context_length_exceeded: "This chat is too long for the model. Send less, or start a new chat.",

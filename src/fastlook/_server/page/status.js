@@ -20,11 +20,11 @@ function showStatus(text, ready) {
 }
 
 function showModel(model) {
+  if (noticeIsAboutServer && !$("model").matches(".ready")) showNotice(""); // it is back
   showStatus(model.id.split("/").filter(Boolean).pop(), true);
   $("model").title = model.id;
   document.body.classList.toggle("blind", !model.supports_images);
   document.body.classList.toggle("thinks", Boolean(model.supports_thinking));
-  if (noticeIsAboutServer) showNotice("");
 }
 
 async function checkServer() {
