@@ -410,3 +410,25 @@ def test_the_header_follows_the_server_as_it_stops_and_returns(page):
     expect(page.locator("#notice")).to_be_hidden()
     expect(page.get_by_label("Add images")).to_be_hidden()  # the new model reads only text
     expect(page.get_by_label("Message")).to_have_value("Anyone?")
+
+
+def test_a_model_that_thinks_has_a_setting_for_it(page, thinker):
+    page.get_by_role("button", name="Settings").click()
+    expect(page.get_by_label("Thinking")).to_be_hidden()
+    page.goto(thinker.url)
+    fields = {"max_thinking_tokens": 6, "choices": ["Yes"]}
+    requests = steer(page, **fields)
+    say(page, "Hello")
+    answers(page, 1)
+    page.get_by_text("Thoughts").click()
+    expect(page.locator(".thoughts .prose")).to_have_text(thinker.model.generate("Hello", **fields).reasoning)
+
+    del fields["max_thinking_tokens"]
+    later = steer(page, **fields)
+    configure(page, {"Thinking": "off"})
+    say(page, "Again")
+    assert answers(page, 2) == ["Yes", "Yes"]
+    expect(page.locator(".thoughts").last).to_be_hidden()
+    assert "chat_template_kwargs" not in requests[0]
+    assert later[0]["chat_template_kwargs"] == {"enable_thinking": False}
+    assert later[0]["messages"][1] == {"role": "assistant", "content": "Yes"}
