@@ -312,6 +312,7 @@ def test_the_end_is_followed_except_while_the_reader_is_above_it(page):
     scroll(-400)
     chase = """async (e) => {
         const frame = () => new Promise(requestAnimationFrame);
+        performance.now = () => 1e9; // one movement, however slow this machine is
         e.scrollBy(0, 200);
         await frame();
         document.querySelector(".figures").style.height = "500px";
