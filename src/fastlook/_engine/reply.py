@@ -7,7 +7,7 @@ from fastlook._engine.settings import Settings
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import TextStream, Vocabulary
-from fastlook._prompt.grammar import Grammar, Grammars
+from fastlook._prompt.grammar import FormatGrammar, Grammar, Grammars
 from fastlook._prompt.thinking import Phase, Splitter, Thinking
 from fastlook._prompt.thinking_grammar import ThinkingGrammar
 
@@ -19,6 +19,7 @@ _CALL_MARKERS = ("<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", 
 class Reply:
     text: TextStream
     grammar: Grammar | None  # None when nothing is constrained, since a mask costs time on every token
+    answer_format: FormatGrammar | None
     end_tokens: frozenset[int]
 
 
@@ -38,7 +39,7 @@ def plan_reply(
         phase = thinking.phase_after(vocabulary.spelled(tail), prefilled=prefilled)
 
     grammar: Grammar | None = None
-    lead = None
+    lead = held = None
     if settings.formats:
         wants_thoughts = limit != 0 and (settings.thinking or (settings.thinking is None and limit))
         if phase is Phase.OPENING and not wants_thoughts:
@@ -62,7 +63,7 @@ def plan_reply(
         lead="" if lead is None and settings.continue_final_message else lead,
         splitter=None if phase is Phase.ANSWER else Splitter(thinking, phase),
     )
-    return Reply(text, grammar, ends)
+    return Reply(text, grammar, held, ends)
 
 
 def _splits(thinking: Thinking, settings: Settings) -> bool:

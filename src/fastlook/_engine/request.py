@@ -30,6 +30,7 @@ class Request:
         self.send = send
         self._vocabulary = vocabulary
         self._end_tokens = reply.end_tokens
+        self._format = reply.answer_format
         self._streams = streams
         self._text = reply.text
         self._pieces: list[str] = []
@@ -87,8 +88,11 @@ class Request:
             self._emit(self._text.take_thought(), is_reasoning=True)
         if text or len(self._logprobs) > self._logprobs_sent:
             self._emit(text)
+        text = "".join(self._pieces)
+        if self._format and reason == "stop" and not self._text.stopped:
+            self._format.check_finished(text)
         return Answer(
-            text="".join(self._pieces),
+            text=text,
             token_ids=job.tokens[job.prompt_length :],
             prompt_tokens=job.prompt_length,
             cached_tokens=job.reused or 0,

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastlook._errors import InputError, LimitError
 from fastlook._limits import Limits
+from fastlook._prompt.schemas import unwrapped
 
 _MOST_REGEX_CHARACTERS = 2**14  # compiling one can take memory in the square of its length
 
@@ -55,8 +56,10 @@ def _schema_source(schema: Any) -> str:
             schema = schema.model_json_schema()
         if isinstance(schema, Mapping):
             # x-guidance would let a schema switch free whitespace back on.
-            plain = {key: value for key, value in schema.items() if key != "x-guidance"}
+            plain = {key: value for key, value in unwrapped(dict(schema)).items() if key != "x-guidance"}
             return json.dumps(plain, ensure_ascii=False, allow_nan=False)
+    except InputError:
+        raise
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"json_schema cannot be written as JSON: {error}", "json_schema") from None
     raise InputError(

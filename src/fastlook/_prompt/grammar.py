@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from fastlook._errors import GenerationError, InputError
 from fastlook._limits import Limits
 from fastlook._prompt.formats import source_of
+from fastlook._prompt.schemas import Loosened, standard
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
     from fastlook._checkpoint.checkpoint import Checkpoint
+    from fastlook._prompt.validation import Validator
 
 _CACHED_GRAMMARS = 64
 _CACHED_SECONDS = 4.0  # of compiling, which is the only sign of how much memory a grammar holds
@@ -33,7 +35,7 @@ _JSON_DEFAULTS: Any = {"coerce_one_of": True}
 
 
 class DeadEndError(GenerationError, InputError):
-    """A format that fails only in mid-answer. It is still bad input, so a server's client must not retry."""
+    """A format that fails only once the answer has begun. Still bad input, so clients must not retry."""
 
 
 class Grammar(ABC):
@@ -74,8 +76,9 @@ class Grammar(ABC):
 class FormatGrammar(Grammar):
     """`lead` is the whitespace that may come before the format, and is no part of the answer."""
 
-    def __init__(self, matcher: "LLMatcher", param: str, lead: str) -> None:
+    def __init__(self, matcher: "LLMatcher", param: str, lead: str, validator: "Validator | None") -> None:
         self.lead = lead
+        self._validator = validator
         self._matcher = matcher
         self._param = param
 
@@ -96,7 +99,15 @@ class FormatGrammar(Grammar):
         return self._matcher.validate_tokens(token_ids)
 
     def copy(self) -> "FormatGrammar":
-        return FormatGrammar(self._matcher.deep_copy(), self._param, self.lead)
+        return FormatGrammar(self._matcher.deep_copy(), self._param, self.lead, self._validator)
+
+    def check_finished(self, text: str) -> None:
+        if self._validator and (fault := self._validator.fault(text)):
+            raise DeadEndError(
+                f"The answer breaks a rule of json_schema that can only be checked at its end: {fault}. "
+                f"State the rule in the prompt, or take it out. The answer was: {text:.2000}",
+                self._param,
+            )
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -172,16 +183,26 @@ class Grammars:
 def _new_grammar(
     tokenizer: "LLTokenizer", param: str, source: str, lead: str, may_lead: bool
 ) -> FormatGrammar:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLParserLimits
 
+    validator, limits = None, LLParserLimits()
     try:
         if param == "json_schema":
+            source, validator = _enforceable(source)
+            # Each optional key that may come next is a few items of the parser's, and a key takes 5 bytes.
+            limits = LLParserLimits(
+                max_items_in_row=limits.max_items_in_row + len(source),
+                step_max_items=limits.step_max_items + 8 * len(source),
+                step_lexer_fuel=limits.step_lexer_fuel + 64 * len(source),
+            )
             alone = LLMatcher.grammar_from_json_schema(source, _JSON_DEFAULTS, _JSON_LAYOUT)
         elif param == "regex":
             alone = LLMatcher.grammar_from_regex(source)
         else:
             alone = json.dumps({"grammars": [{"lark_grammar": f"start: CHOICE\nCHOICE: {source}"}]})
-    except ValueError as error:
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{param} cannot be used: {error}", param) from None
 
     def matcher(start: str) -> "LLMatcher":
@@ -189,7 +210,7 @@ def _new_grammar(
         if start:
             body = json.loads(alone)["grammars"][0] | {"name": "body"}
             grammar = json.dumps({"grammars": [{"lark_grammar": f"start: {start} @body"}, body]})
-        compiled = LLMatcher(tokenizer, grammar, log_level=0)
+        compiled = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         trial = compiled.deep_copy()
         trial.compute_bitmask()  # a grammar that nothing satisfies fails only here
         if trial.is_error():
@@ -197,10 +218,22 @@ def _new_grammar(
         return compiled
 
     if not may_lead:
-        return FormatGrammar(matcher(json.dumps(lead) if lead else ""), param, lead)
+        return FormatGrammar(matcher(json.dumps(lead) if lead else ""), param, lead, validator)
     if param != "json_schema" and (bare := matcher("")).validate_tokens(tokenizer.greedy_tokenize(" ")):
-        return FormatGrammar(bare, param, "")  # a first space is the format's own
-    return FormatGrammar(matcher('" "?'), param, " ")
+        return FormatGrammar(bare, param, "", None)  # a first space is the format's own
+    return FormatGrammar(matcher('" "?'), param, " ", validator)
+
+
+def _enforceable(source: str) -> tuple[str, "Validator | None"]:
+    """A schema for llguidance, and what checks the rest of the given one."""
+    schema = standard(json.loads(source))
+    loosened = Loosened(schema)
+    source = json.dumps(loosened.schema, ensure_ascii=False)
+    if not loosened.needs_check:
+        return source, None
+    from fastlook._prompt.validation import Validator  # jsonschema is slow to import
+
+    return source, Validator(schema)
 
 
 def _drop_tokens_from(vocab_size: int, description: dict[str, Any]) -> None:
