@@ -155,6 +155,7 @@ def test_the_rest_is_checked_on_the_finished_answer(schema, good, bad):
         ({"properties": {"a": {"$ref": "#/properties/a"}}}, "back to itself"),
         (TEXT | {"pattern": "(?=a"}, "not valid"),
         (TEXT | {"pattern": r"\b((a{999}){999}){999}"}, "repeats too often"),
+        ({"properties": dict.fromkeys(map(str, range(3001)), True)}, "3,001 optional keys"),
         ({"contains": 5}, "not valid"),
     ],
 )

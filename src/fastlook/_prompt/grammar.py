@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from fastlook._errors import GenerationError, InputError
 from fastlook._limits import Limits
 from fastlook._prompt.formats import source_of
-from fastlook._prompt.schemas import Loosened, standard
+from fastlook._prompt.schemas import MOST_OPTIONAL_KEYS, Loosened, standard
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
+    from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
     from fastlook._checkpoint.checkpoint import Checkpoint
     from fastlook._prompt.validation import Validator
@@ -183,18 +183,12 @@ class Grammars:
 def _new_grammar(
     tokenizer: "LLTokenizer", param: str, source: str, lead: str, may_lead: bool
 ) -> FormatGrammar:
-    from llguidance import LLMatcher, LLParserLimits
+    from llguidance import LLMatcher
 
-    validator, limits = None, LLParserLimits()
+    validator, limits = None, None
     try:
         if param == "json_schema":
-            source, validator = _enforceable(source)
-            # Each optional key that may come next is a few items of the parser's, and a key takes 5 bytes.
-            limits = LLParserLimits(
-                max_items_in_row=limits.max_items_in_row + len(source),
-                step_max_items=limits.step_max_items + 8 * len(source),
-                step_lexer_fuel=limits.step_lexer_fuel + 64 * len(source),
-            )
+            source, limits, validator = _enforceable(source)
             alone = LLMatcher.grammar_from_json_schema(source, _JSON_DEFAULTS, _JSON_LAYOUT)
         elif param == "regex":
             alone = LLMatcher.grammar_from_regex(source)
@@ -224,16 +218,25 @@ def _new_grammar(
     return FormatGrammar(matcher('" "?'), param, " ", validator)
 
 
-def _enforceable(source: str) -> tuple[str, "Validator | None"]:
-    """A schema for llguidance, and what checks the rest of the given one."""
+def _enforceable(source: str) -> tuple[str, "LLParserLimits", "Validator | None"]:
+    """A schema for llguidance, the room that its parser needs, and what checks the rest of the given one."""
+    from llguidance import LLParserLimits
+
     schema = standard(json.loads(source))
     loosened = Loosened(schema)
-    source = json.dumps(loosened.schema, ensure_ascii=False)
-    if not loosened.needs_check:
-        return source, None
-    from fastlook._prompt.validation import Validator  # jsonschema is slow to import
+    # The parser follows every optional key that may come next, and gives up in mid-answer past its limits.
+    usual, keys = LLParserLimits(), min(loosened.optional_keys, MOST_OPTIONAL_KEYS)
+    limits = LLParserLimits(
+        max_items_in_row=usual.max_items_in_row + 16 * keys,
+        step_max_items=usual.step_max_items + 128 * keys,
+        step_lexer_fuel=usual.step_lexer_fuel + 1024 * keys,
+    )
+    validator = None
+    if loosened.needs_check:
+        from fastlook._prompt.validation import Validator  # jsonschema is slow to import
 
-    return source, Validator(schema)
+        validator = Validator(schema)
+    return json.dumps(loosened.schema, ensure_ascii=False), limits, validator
 
 
 def _drop_tokens_from(vocab_size: int, description: dict[str, Any]) -> None:

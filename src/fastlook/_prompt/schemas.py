@@ -11,7 +11,7 @@ from itertools import islice, permutations
 from typing import Any
 from urllib.parse import unquote
 
-from fastlook._errors import InputError
+from fastlook._errors import InputError, LimitError
 from fastlook._prompt import patterns
 
 Schema = dict[str, Any]
@@ -41,6 +41,7 @@ _FORMAT_PATTERNS = {
     },
 }
 _DECIMAL = re.compile(r"\^\(\?!\^?\[[-+.]+\]\*\$\)")  # how the pattern of Pydantic's Decimal begins
+MOST_OPTIONAL_KEYS = 3000  # of one object: the time that a token takes grows faster than their number
 _MOST_ORDERINGS = 400  # of one array's distinct items: enough for five values
 _MOST_ORDERINGS_IN_ALL = 4000
 
@@ -91,6 +92,7 @@ class Loosened:
 
     def __init__(self, schema: Schema) -> None:
         self.needs_check = False
+        self.optional_keys = 0
         self._orderings_left = _MOST_ORDERINGS_IN_ALL
         self.schema = _rewritten(schema, schema, self._rewrite)
 
@@ -109,11 +111,22 @@ class Loosened:
 
         dropped = [key for key in _ONLY_CHECKED if key in node]
         dropped += [key for key in _BOUNDS if _is_beyond_64_bits(node.get(key))]
-        listed, required = node.get("properties"), node.get("required", [])
-        if isinstance(listed, dict) and isinstance(required, list) and any(k not in required for k in listed):
+        if self._count_optional_keys(node):
             dropped += [key for key in ("minProperties", "maxProperties") if key in node]
         self.needs_check |= bool(dropped) or ("oneOf" in node and "discriminator" not in node)
         return {key: value for key, value in node.items() if key not in dropped}
+
+    def _count_optional_keys(self, node: Schema) -> int:
+        listed = node.get("properties")
+        count = len(listed.keys() - _required(node)) if isinstance(listed, dict) else 0
+        if count > MOST_OPTIONAL_KEYS:
+            raise LimitError(
+                f"An object in json_schema has {count:,} optional keys, and may have {MOST_OPTIONAL_KEYS:,}. "
+                "Group them in nested objects, or make some required.",
+                "json_schema",
+            )
+        self.optional_keys += count
+        return count
 
     def _strings(self, node: Schema) -> None:
         branches = node.get("anyOf")
@@ -175,11 +188,10 @@ class Loosened:
 
     def _pattern_properties(self, node: Schema) -> None:
         """llguidance needs patterns that do not overlap, and that each leave room for an unlisted key."""
-        rules, listed, required = (node.get(key) for key in ("patternProperties", "properties", "required"))
-        if not isinstance(rules, dict) or not rules:
+        rules, listed = node.get("patternProperties"), node.get("properties", {})
+        if not isinstance(rules, dict) or not isinstance(listed, dict) or not rules:
             return
-        listed = listed if isinstance(listed, dict) else {}
-        names = [*listed, *(name for name in required or () if isinstance(name, str) and name not in listed)]
+        names = list(dict.fromkeys([*listed, *_required(node)]))
         bound = {name: [rules[each] for each in rules if patterns.matches(each, name)] for name in names}
         node["properties"] = listed | {
             name: {"allOf": [listed.get(name, True), *found]} for name, found in bound.items() if found
@@ -233,6 +245,11 @@ def _values_of(node: Any) -> list[Any] | None:
     if isinstance(node, dict) and "const" in node:
         return [node["const"]]
     return [True, False] if _get(node, "type") == "boolean" else None
+
+
+def _required(node: Schema) -> list[str]:
+    names = node.get("required")
+    return [name for name in names if isinstance(name, str)] if isinstance(names, list) else []
 
 
 def _add_rules(node: Schema, rules: list[Schema]) -> None:
