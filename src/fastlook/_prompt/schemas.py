@@ -24,10 +24,11 @@ _ONLY_CHECKED = (
 )
 _COMBINERS = ("allOf", "anyOf", "oneOf", "$ref")
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_SIZES = ("minLength", "maxLength", "minItems", "maxItems", "minProperties", "maxProperties")
 _KEYWORDS = {
     *(*_ONLY_CHECKED, *_COMBINERS, *_BOUNDS, "type", "const", "enum", "multipleOf", "format", "pattern"),
     *("properties", "patternProperties", "additionalProperties", "required", "items", "prefixItems"),
-    *(end + what for end in ("min", "max") for what in ("Length", "Items", "Properties")),
+    *_SIZES,
 }
 _NOTES = {"title", "description", "$schema", "$id", "$comment", "default", "examples"}
 # Where OpenAI's and Anthropic's request fields and tool definitions keep a schema.
@@ -65,13 +66,20 @@ def unwrapped(schema: Schema) -> Schema:
 
 
 def standard(schema: Schema) -> Schema:
-    """With OpenAPI's dialect translated, and no `$schema`, which may name a file that is not at hand."""
+    """With older dialects translated, and no `$schema`, which may name a file that is not at hand."""
 
     def rewrite(node: Schema, _root: Schema) -> Schema:
         node.pop("$schema", None)
         for bound, strict in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
             if isinstance(node.get(strict), bool) and node.pop(strict) and bound in node:
                 node[strict] = node.pop(bound)
+        node |= {
+            key: int(size) for key in _SIZES if isinstance(size := node.get(key), float) and size % 1 == 0
+        }
+        listed = node["properties"] if isinstance(node.get("properties"), dict) else {}
+        for name, each in listed.items():
+            if isinstance(_get(each, "required"), bool) and each.pop("required"):  # as in draft 3
+                node["required"] = list(dict.fromkeys([*_required(node), name]))
         if node.get("nullable") is not True:
             return node
         if node.keys() & {*_COMBINERS, "const"}:
@@ -113,7 +121,10 @@ class Loosened:
         dropped += [key for key in _BOUNDS if _is_beyond_64_bits(node.get(key))]
         if self._count_optional_keys(node):
             dropped += [key for key in ("minProperties", "maxProperties") if key in node]
-        self.needs_check |= bool(dropped) or ("oneOf" in node and "discriminator" not in node)
+        is_inexact = "oneOf" in node and "discriminator" not in node  # it is read as anyOf
+        self.needs_check |= (
+            bool(dropped) or is_inexact or "minProperties" in node
+        )  # a key may be written twice
         return {key: value for key, value in node.items() if key not in dropped}
 
     def _count_optional_keys(self, node: Schema) -> int:
@@ -200,7 +211,9 @@ class Loosened:
         if not all(map(patterns.is_regular, usable)) or patterns.overlap(usable):
             wider = "|".join(f"(?:{patterns.loosened(each)[0]})" for each in usable)
             other = bool(names) or node.get("additionalProperties", True)  # the pattern binds listed keys too
-            usable = {wider: {"anyOf": [*usable.values(), other]}}
+            usable = (
+                {} if patterns.matches_only(wider, names) else {wider: {"anyOf": [*usable.values(), other]}}
+            )
             self.needs_check = True
         node["patternProperties"] = usable
 
