@@ -82,6 +82,8 @@ def _outcome(result: Answer | FastlookError, wants_json: bool) -> Outcome:
     if isinstance(result, FastlookError):
         return {"error": str(result)}
     outcome: Outcome = {"text": result.text}
+    if result.reasoning is not None:
+        outcome["reasoning"] = result.reasoning
     if wants_json:
         try:
             outcome["json"] = _whole_json(result)
