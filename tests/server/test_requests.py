@@ -163,12 +163,11 @@ def test_bad_fields_are_refused_by_name(http, fields, param, stream):
 
 
 def test_a_schema_that_fails_in_mid_answer_is_the_clients_fault(http, caplog):
-    endless = {"$ref": "#/$defs/x"}
-    schema = {"type": "object", "properties": {"a": endless}, "required": ["a"], "$defs": {"x": endless}}
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    request = {"messages": HELLO, "max_tokens": 20, "response_format": wanted}
+    request = {"messages": HELLO, "max_tokens": 20, "temperature": 0, "response_format": wanted}
     error = error_of(http.post(CHAT, json=request), 400)
-    assert error["param"] == "response_format" and "could not be held" in error["message"]
+    assert error["param"] == "response_format" and "uniqueItems" in error["message"]
     assert events(http.post(CHAT, json=request | {"stream": True}).text)[-1] == {"error": error}
     assert "A request failed" not in caplog.text
 
