@@ -44,6 +44,8 @@ class Task:
 def make_line(task: Task, outcome: Outcome, settings: Mapping[str, Any], folder: Path) -> Line:
     """`folder` holds the results file."""
     about = {"format": FORMAT, "source": _relative_source(task.source, folder), "settings": settings}
+    if "reasoning" in outcome:  # not among `_RESULT_KEYS`, since older files may have a column of that name
+        about["displaced"] = {name: value for name, value in task.columns.items() if name == "reasoning"}
     prompt = {"prompt": task.prompt} if task.prompt else {}
     return {"image": task.image, "page": task.page, **prompt, **_renamed(task.columns), **outcome} | {
         "fastlook": about
@@ -66,7 +68,11 @@ def format_of(value: Any) -> int | None:
 
 
 def columns_of(line: Line) -> dict[str, Any]:
-    return {name: value for name, value in line.items() if name not in _RESULT_KEYS}
+    columns = {name: value for name, value in line.items() if name not in _RESULT_KEYS}
+    if isinstance(displaced := line["fastlook"].get("displaced"), dict):
+        columns.pop("reasoning", None)
+        columns |= displaced
+    return columns
 
 
 def source_exists(line: Line, folder: Path) -> bool:
