@@ -32,7 +32,7 @@ def test_reference_operations_run_inside_graphs(replayed):
 def test_the_cache_grows_under_running_graphs():
     options = {"max_tokens": 200, "temperature": 0, "ignore_eos": True}
     with fastlook.load(tiny_checkpoint("llama"), device="cuda", dtype="float16", context=256) as model:
-        forced = model.generate("Go on", **options).token_ids
+        first_size, forced = model.stats().cache_tokens, model.generate("Go on", **options).token_ids
         expected, size = trace_logits(model, "Go on", forced=forced), model.stats().cache_tokens
         beside = [model.stream(f"{n} more", **options) for n in range(20)]
         actual = trace_logits(model, "Go on", forced=forced)
@@ -40,7 +40,7 @@ def test_the_cache_grows_under_running_graphs():
         assert model.stats().cache_tokens > size
         assert (actual - expected).norm() / expected.norm() < 0.01
         model.clear_caches()
-        assert model.stats().cache_tokens == size
+        assert model.stats().cache_tokens == first_size
         assert (trace_logits(model, "Go on", forced=forced) - expected).norm() / expected.norm() < 0.01
 
 

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import re
+import socket
 import subprocess
 import threading
 import time
@@ -36,11 +37,11 @@ class ServerProcess:
 
 
 @contextmanager
-def serving_process(checkpoint, log, **environment):
+def serving_process(checkpoint, log, *flags, **environment):
     """`fastlook serve`, as a user starts it. In float32 an answer does not depend on its batch."""
     command = ["serve", "--model", checkpoint, "--device", "cpu", "--dtype", "float32", "--port", 0]
     with log.open("w") as output:
-        process = start(*command, env={"FASTLOOK_API_KEY": None} | environment, stderr=output)
+        process = start(*command, *flags, env={"FASTLOOK_API_KEY": None} | environment, stderr=output)
     try:
         wait_until(lambda: "/v1)" in log.read_text() or process.poll() is not None, seconds=240)
         assert process.poll() is None, log.read_text()
@@ -51,10 +52,12 @@ def serving_process(checkpoint, log, **environment):
 
 
 @contextmanager
-def serving(model, fetcher=None, voices=None, **settings):
+def serving(model, fetcher=None, voices=None, send_buffer=None, **settings):
     """The app on a thread of this process. Yields a client for it."""
     server = make_server(create_app(model, Settings(**settings), fetcher=fetcher, voices=voices))
     with listen("127.0.0.1", 0) as listener:
+        if send_buffer:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
         url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
@@ -81,6 +84,13 @@ def picture(seed=0, size=(48, 40), kind="PNG"):
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
     file = io.BytesIO()
     Image.fromarray(pixels).save(file, kind)
+    return file.getvalue()
+
+
+def document(pages, kind="PDF"):
+    first, *rest = (Image.open(io.BytesIO(picture(seed))) for seed in range(pages))
+    file = io.BytesIO()
+    first.save(file, kind, save_all=True, append_images=rest, resolution=200)
     return file.getvalue()
 
 

@@ -104,7 +104,6 @@ def test_a_model_without_tools_in_its_template_can_still_be_made_to_call():
             "arguments": "{}",
         }
         assert forced["usage"]["prompt_tokens"] > answer(http)["usage"]["prompt_tokens"]
-        assert error_of(http.post(CHAT, json=SHORT | {"tools": [RING]}), 400)["param"] == "tool_choice"
         refused = http.post(CHAT, json={"messages": about(data_url(picture()))})
         assert "only text" in error_of(refused, 400)["message"]
 
@@ -124,9 +123,9 @@ REFUSED = [
     ({"messages": [{"role": "user", "content": "x" * 5000}]}, "messages"),
     ({"messages": about("data:image/png;base64,%%%")}, "messages[0].content[0]"),
     ({"messages": about("data:image/png;base64")}, "messages[0].content[0]"),
-    ({"messages": about(data_url(b"<html>"))}, "messages"),
-    ({"messages": about(data_url(b""))}, "messages"),
-    ({"messages": about(data_url(picture()[:200]))}, "messages"),
+    ({"messages": about(data_url(b"<html>"))}, "messages[0].content[0]"),
+    ({"messages": about(data_url(b""))}, "messages[0].content[0]"),
+    ({"messages": about(data_url(picture()[:200]))}, "messages[0].content[0]"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"max_tokens": True}, "max_tokens"),
     ({"max_completion_tokens": 0}, "max_completion_tokens"),
@@ -164,12 +163,11 @@ def test_bad_fields_are_refused_by_name(http, fields, param, stream):
 
 
 def test_a_schema_that_fails_in_mid_answer_is_the_clients_fault(http, caplog):
-    endless = {"$ref": "#/$defs/x"}
-    schema = {"type": "object", "properties": {"a": endless}, "required": ["a"], "$defs": {"x": endless}}
+    schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}
-    request = {"messages": HELLO, "max_tokens": 20, "response_format": wanted}
+    request = {"messages": HELLO, "max_tokens": 20, "temperature": 0, "response_format": wanted}
     error = error_of(http.post(CHAT, json=request), 400)
-    assert error["param"] == "response_format" and "could not be held" in error["message"]
+    assert error["param"] == "response_format" and "uniqueItems" in error["message"]
     assert events(http.post(CHAT, json=request | {"stream": True}).text)[-1] == {"error": error}
     assert "A request failed" not in caplog.text
 

@@ -28,7 +28,7 @@ class Checkpoint:
     tokenizer: "PreTrainedTokenizerFast"
     chat_template: str | None
     eos_token_ids: frozenset[int]
-    sampling_defaults: dict[str, Any]  # keys of `Options`
+    sampling_defaults: dict[str, Any]  # keys of `Options`, and `suppress_tokens`
     dtype: torch.dtype | None  # as stored
     scheme: "Scheme | None"  # how the decoder is stored
     weights: WeightSource
@@ -37,10 +37,16 @@ class Checkpoint:
 def save_metadata(checkpoint: Checkpoint, folder: Path) -> None:
     """Writes everything but the weights, so that the folder opens by itself once they are added."""
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").write_text(checkpoint.config.to_json_string(), encoding="utf-8")
+    config = copy.deepcopy(checkpoint.config)
+    if getattr(config, "tie_word_embeddings", False) and checkpoint.weights.has_own_head():
+        config.tie_word_embeddings = False
+    (folder / "config.json").write_text(config.to_json_string(), encoding="utf-8")
     tokenizer = copy.copy(checkpoint.tokenizer)
     tokenizer.chat_template = checkpoint.chat_template
-    tokenizer.save_pretrained(folder)
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # for a full disk, tokenizers raises a bare Exception
+        raise OSError(str(error)) from error
     for file, content in {
         "generation_config.json": generation_config(checkpoint.eos_token_ids, checkpoint.sampling_defaults),
         "preprocessor_config.json": checkpoint.image_config,
