@@ -27,13 +27,13 @@ class Answerer:
     def __init__(self, model: "Model", prompt: str | None, options: Options) -> None:
         _check_settings(model, prompt, options)
         self._model, self._prompt, self._options = model, prompt, options
+        model._runner.keeps_prefixes = False  # no picture comes twice, and memory must not grow with the job
         # A file's pages come together. On Ray they span several calls, of which two run at once.
         self._file = lru_cache(maxsize=2)(partial(_PagedFile, limits=model.limits))
 
     def __call__(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
         """Lazy and in order."""
         begun: deque[Task] = deque()
-    model._runner.keeps_prefixes = False  # no picture comes twice, and memory must not grow with the job
 
         def requests() -> Iterator[dict[str, Any]]:
             for task in tasks:
