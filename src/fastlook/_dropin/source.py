@@ -10,7 +10,11 @@ from fastlook._dropin.hqq import is_hqq
 from fastlook._errors import LoadError
 from fastlook._quant.concat import are_adjacent
 
-_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_FUSED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+)
 
 
 class ModuleSource(WeightSource):

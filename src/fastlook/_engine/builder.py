@@ -59,6 +59,11 @@ def build_engine(config: EngineConfig) -> Engine:
 def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     """Every rank makes the same plan, within the memory of the one that has the least."""
     family, group, stored = config.family, config.group, config.scheme or config.checkpoint.scheme
+    if config.compile and family.decoder.is_recurrent:
+        raise InputError(
+            f"compile does not work with the recurrent layers of {config.checkpoint.name}. Leave it out.",
+            "compile",
+        )
     device = group.device if group else choose_device(config.device)
     dtype = choose_dtype(config.dtype, device, for_kernels=not (config.ops or config.compile))
     context = config.context
@@ -154,7 +159,15 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
     arena = memory.Arena(size if ops.device.type == "cuda" and not config.in_place else 0, ops.device)
     quantizer = make_quantizer(scheme) if scheme else None
     loader = Loader(
-        weights, ops, quantizer, rank, config.tensor_parallel, arena.keep, config.prepared, on_block
+        weights,
+        ops,
+        quantizer,
+        rank,
+        config.tensor_parallel,
+        arena.keep,
+        config.prepared,
+        on_block,
+        stored is not None,
     )
     decoders = family.load_decoders(loader, head, plan.embedding_on_host)
     memory.release_unused(ops.device)

@@ -38,8 +38,8 @@ class Engine:
 
     def __init__(self, runner: Runner, speculator: "Speculator | None" = None) -> None:
         self.runner, self.speculator = runner, speculator
-        groups = enumerate(zip(runner.cache.pages, runner.decoder.config.windows, strict=True))
-        pools = [PagePool(group, pages, runner.grow_cache, window) for group, (pages, window) in groups]
+        groups = enumerate(zip(runner.cache.pages, runner.decoder.config.reaches, strict=True))
+        pools = [PagePool(group, pages, runner.grow_cache, *reach) for group, (pages, reach) in groups]
         self.scheduler = Scheduler[Sequence](
             pools, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows
         )

@@ -51,13 +51,15 @@ def transform_rows(
 
 
 @cache
-def _rotate_kernel(heads: int, kv_heads: int, head_dim: int, pairs: int, qk_norm: bool) -> Kernel:
+def _rotate_kernel(
+    heads: int, kv_heads: int, head_dim: int, pairs: int, qk_norm: bool, gated: bool = False
+) -> Kernel:
     all_heads = heads + 2 * kv_heads
     warp_heads = max(4, -(-all_heads // 16))
     program = Program.of(
         "rotate.cu", HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, QK_NORM=qk_norm, WARP_HEADS=warp_heads
     )
-    return Kernel(program.extended(PAIRS=pairs), "rotate", 32 * -(-all_heads // warp_heads))
+    return Kernel(program.extended(PAIRS=pairs, GATED=gated), "rotate", 32 * -(-all_heads // warp_heads))
 
 
 def rotate(
@@ -67,13 +69,14 @@ def rotate(
     norms: tuple[Tensor, Tensor, float] | None = None,
     slots: Tensor | None = None,
     cache: Tensor | None = None,
+    gated: Tensor | None = None,
 ) -> None:
     """With a cache, x [rows, heads, head_dim] ends in its keys and values, which are written there."""
     kv_heads = 0 if cache is None else cache.shape[2]
     kernel = _rotate_kernel(
-        x.shape[1] - 2 * kv_heads, kv_heads, x.shape[2], table.shape[1], norms is not None
+        x.shape[1] - 2 * kv_heads, kv_heads, x.shape[2], table.shape[1], norms is not None, gated is not None
     )
-    launcher(kernel, (len(x),), x, x.stride(0), table, *(norms or (None, None, 0.0)), slots, cache)
+    launcher(kernel, (len(x),), x, x.stride(0), table, *(norms or (None, None, 0.0)), slots, cache, gated)
 
 
 def sample(launcher: Launcher, logits: Tensor, settings: Tensor) -> Tensor:

@@ -12,6 +12,8 @@ from torch import Tensor
 from fastlook._errors import InputError
 from fastlook._kernels.packing import Format
 from fastlook._models.layers.block import Block, BlockConfig
+from fastlook._models.layers.cache_specs import Reach
+from fastlook._models.layers.gated_delta import GatedDeltaNet
 from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE, Batch, Linear, LinearSpec, Norm
@@ -28,16 +30,21 @@ class DecoderConfig:
     norm_eps: float
     max_positions: int
     tied_head: bool = False
+    norm_offset: float = 0  # added to the norms' weights
 
     @cached_property
-    def windows(self) -> tuple[int | None, ...]:
+    def reaches(self) -> tuple[Reach, ...]:
         """That of each cache group."""
-        return tuple(dict.fromkeys(block.mixer.cache.window for block in self.blocks))
+        return tuple(dict.fromkeys(block.mixer.cache.reach for block in self.blocks))
 
     @cached_property
     def groups(self) -> tuple[int, ...]:
         """Each block's cache group."""
-        return tuple(self.windows.index(block.mixer.cache.window) for block in self.blocks)
+        return tuple(self.reaches.index(block.mixer.cache.reach) for block in self.blocks)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(reach.sparse for reach in self.reaches)
 
     @cached_property
     def matrices(self) -> list[tuple[int, int]]:
@@ -62,9 +69,10 @@ class DecoderConfig:
 
     def page_bytes(self, itemsize: int) -> list[int]:
         """By cache group, over all of its blocks."""
-        sizes = [0] * len(self.windows)
+        sizes = [0] * len(self.reaches)
         for block, group in zip(self.blocks, self.groups, strict=True):
-            sizes[group] += math.prod(block.mixer.cache.page_shape) * itemsize
+            spec = block.mixer.cache
+            sizes[group] += math.prod(spec.page_shape) * (spec.dtype.itemsize if spec.dtype else itemsize)
         return sizes
 
     def shard(self, ranks: int) -> "DecoderConfig":
@@ -88,12 +96,13 @@ class DecoderConfig:
 
     def load_blocks(self, body: Loader) -> "Decoder":
         """A decoder with neither end."""
+        body = replace(body, norm_offset=self.norm_offset)
         blocks = [
             block.load(body.under(f"layers.{index}"), self.hidden_size, self.norm_eps, group)
             for index, (block, group) in enumerate(zip(self.blocks, self.groups, strict=True))
         ]
         rotaries, device = (
-            list(dict.fromkeys(block.mixer.rotary for block in self.blocks)),
+            list(dict.fromkeys(filter(None, (block.mixer.rotary for block in self.blocks)))),
             body.weights.device,
         )
         on_device = [
@@ -105,7 +114,11 @@ class DecoderConfig:
             for each in rotaries
         ]
         return Decoder(
-            self, body.ops, blocks, on_device, [rotaries.index(block.mixer.rotary) for block in self.blocks]
+            self,
+            body.ops,
+            blocks,
+            on_device,
+            [rotaries.index(block.mixer.rotary) if block.mixer.rotary else -1 for block in self.blocks],
         )
 
 
@@ -127,7 +140,7 @@ class Decoder:
     ops: Ops
     blocks: list[Block]
     rotaries: list[tuple[Tensor, Tensor, float]]  # as `Ops.rotary_table` takes them
-    rotary_of: list[int]  # by block
+    rotary_of: list[int]  # by block; -1 for none
     embedding: Tensor = torch.empty(0)  # only rank 0 has the two ends  # noqa: RUF009
     head: Head | None = None
 
@@ -141,7 +154,9 @@ class Decoder:
         only: Sequence[int] | None = None,
     ) -> Tensor:
         """Runs the blocks, or `only` some, over embeddings that it overwrites. Returns the `wanted` rows."""
-        tables = [self.ops.rotary_table(batch.positions, *rotary) for rotary in self.rotaries]
+        tables = [self.ops.rotary_table(batch.positions, *rotary) for rotary in self.rotaries] + [
+            hidden[:, :0]
+        ]
         for index in only or range(len(self.blocks)):
             if deep is not None and 0 < index <= len(deep.features):
                 hidden.index_add_(0, deep.rows, deep.features[index - 1])
@@ -170,8 +185,14 @@ class Decoder:
 
     def cache_bytes_read(self, tokens: int) -> int:
         """By one row that follows so many."""
-        groups = zip(self.config.windows, self.config.page_bytes(self.ops.dtype.itemsize), strict=True)
-        return sum(min(window or tokens, tokens) * page // PAGE_SIZE for window, page in groups)
+        groups = zip(self.config.reaches, self.config.page_bytes(self.ops.dtype.itemsize), strict=True)
+        read = sum(
+            min(window or tokens, tokens) * page // PAGE_SIZE
+            for (window, sparse), page in groups
+            if not sparse
+        )
+        deltas = (block.mixer.delta for block in self.blocks if isinstance(block.mixer, GatedDeltaNet))
+        return read + sum(4 * delta.heads * delta.head_dim**2 for delta in deltas)
 
 
 def _logits(ops: Ops, hidden: Tensor, head: Head) -> Tensor:

@@ -107,7 +107,10 @@ class Family:
         self, loader: Loader, head: Linear | None = None, embedding_on_host: bool = False
     ) -> list[Decoder]:
         """They share one cache. A sequence says which of them reads each of its tokens."""
-        config, body = self.decoder, replace(loader, weights=self.body(loader.weights))
+        config, body = (
+            self.decoder,
+            replace(loader, weights=self.body(loader.weights), norm_offset=self.decoder.norm_offset),
+        )
         if loader.rank:
             return [config.load_blocks(body)]
         embedding = body.weights.tensor("embed_tokens.weight", config.vocab_size, config.hidden_size)

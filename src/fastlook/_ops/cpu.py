@@ -8,13 +8,15 @@ from torch import Tensor, get_num_threads
 from fastlook._kernels.cpu.arithmetic import KINDS
 from fastlook._kernels.cpu.block_attention import BlockAttention
 from fastlook._kernels.cpu.compiler import Compiler, Function
+from fastlook._kernels.cpu.delta import DeltaScan
 from fastlook._kernels.cpu.paged_attention import SPLIT, PagedAttention
 from fastlook._kernels.cpu.processor import Processor, this_processor
 from fastlook._kernels.cpu.rowwise import Activate, RmsNorm, RotateAndCache
 from fastlook._kernels.cpu.scratch import Scratch
 from fastlook._ops import cpu_matmul, cpu_sampling
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, Linear, LinearSpec, Norm
+from fastlook._ops.reference_delta import Piece
+from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, GatedDelta, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Weight
 
 
@@ -154,6 +156,15 @@ class CpuOps(Ops):
             self._scratch.address(kernel.scratch_floats(tiles, length)),
         )
         return out
+
+    def scan_delta(self, delta: GatedDelta, piece: Piece) -> None:
+        shape = delta.key_heads, delta.heads, delta.head_dim
+        function = self._compiler.function(DeltaScan(*shape, PAGE_SIZE, tuple(delta.layout(*shape)[1])))
+        tensors = piece.before, piece.after, piece.log, piece.queries, piece.values, piece.betas
+        assert all(x.is_contiguous() and x.dtype is torch.float32 for x in tensors)
+        function(
+            get_num_threads(), *(x.data_ptr() for x in tensors), piece.start, piece.start + len(piece.values)
+        )
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return cpu_sampling.sample(logits, settings)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastlook._errors import FastlookWarning
 from fastlook._kernels import resampling, rowwise
+from fastlook._kernels.delta import DeltaKernels, Inputs
 from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import MAX_STRUCT_BYTES, Card, Launcher
 from fastlook._kernels.packing import Matrix, pack
@@ -17,7 +18,19 @@ from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.cuda_attention import CudaAttention
 from fastlook._ops.cuda_matmul import Matmuls
-from fastlook._ops.types import Activation, Attention, Batch, Filter, Linear, LinearSpec, Norm
+from fastlook._ops.types import (
+    LENGTHS,
+    PAGE_SIZE,
+    SLOTS,
+    Activation,
+    Attention,
+    Batch,
+    Filter,
+    GatedDelta,
+    Linear,
+    LinearSpec,
+    Norm,
+)
 from fastlook._quant.weight import Fp8Weight, Weight
 
 _MOST_PIXELS_ON_DEVICE = 2**24  # larger images are first resized on the host, to the same result
@@ -38,6 +51,7 @@ class CudaOps(CudaAttention):
             launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
         super().__init__(device, dtype, launcher)
         self._matmuls = Matmuls(launcher)
+        self._deltas: dict[tuple[int, int, int], DeltaKernels] = {}
         self._taps: dict[tuple[int, int, Filter], Tensor] = {}
 
     def compile_kernels(self, warm_up: Callable[..., None]) -> None:
@@ -148,9 +162,40 @@ class CudaOps(CudaAttention):
     def rotate_and_cache(
         self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
     ) -> None:
-        q_norm, k_norm = attention.q_norm, attention.k_norm
-        norms = (q_norm.weight, k_norm.weight, float(q_norm.eps)) if q_norm and k_norm else None
-        rowwise.rotate(self.launcher, qkv, table, norms, slots, cache)
+        rowwise.rotate(self.launcher, qkv, table, _head_norms(attention), slots, cache)
+
+    def rotate_gated(
+        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
+    ) -> Tensor:
+        qkv = y.new_empty(len(y), attention.heads + 2 * attention.kv_heads, attention.head_dim)
+        rowwise.rotate(self.launcher, qkv, table, _head_norms(attention), slots, cache, gated=y)
+        return qkv
+
+    def gate_heads(self, attended: Tensor, gates: Tensor) -> Tensor:
+        attended = attended.contiguous()
+        layout = gates.shape[1], gates.shape[2] // 8, gates.stride(0) // 8, gates.stride(1) // 8
+        for_each(self.launcher, "gate_heads", attended.numel() // 8, attended, gates, *layout)
+        return attended
+
+    def gated_delta(self, x: Tensor, gates: Tensor, delta: GatedDelta, cache: Tensor, batch: Batch) -> Tensor:
+        shape = delta.key_heads, delta.heads, delta.head_dim
+        kernels = self._deltas.get(shape) or self._deltas.setdefault(
+            shape, DeltaKernels(self.launcher, *shape)
+        )
+        out, page_table = x.new_empty(len(x), delta.heads * delta.head_dim), batch.pages[delta.group]
+        given, fields = Inputs(x, gates, delta.parameters, delta.eps, cache, out), batch.fields[LENGTHS:SLOTS]
+        if batch.short_rows:
+            kernels.step(given, batch.short_rows, fields, page_table)
+        for first, rows, cached, table in batch.long_runs:  # up to a page's edge, whole pages, and the rest
+            start, stop = first + -cached % PAGE_SIZE, first + rows - (cached + rows) % PAGE_SIZE
+            if start > first:
+                kernels.step(given.rows(first, start), start - first, fields[:, first:], page_table, True)
+            kernels.chunks(given.rows(start, stop), cached + start - first, page_table[table])
+            if stop < first + rows:
+                kernels.step(
+                    given.rows(stop, first + rows), first + rows - stop, fields[:, stop:], page_table, True
+                )
+        return out
 
     def mlp(
         self, x: Tensor, gate_up: Linear[Matrix], down: Linear[Matrix], spec: LinearSpec, residual: Tensor
@@ -190,6 +235,11 @@ class CudaOps(CudaAttention):
                 self._taps.clear()
             self._taps[key] = self.upload(resampling.taps(*key))
         return self._taps[key]
+
+
+def _head_norms(attention: Attention) -> tuple[Tensor, Tensor, float] | None:
+    q_norm, k_norm = attention.q_norm, attention.k_norm
+    return (q_norm.weight, k_norm.weight, float(q_norm.eps)) if q_norm and k_norm else None
 
 
 def _turns_in_tiles(attention: Attention, table: Tensor) -> bool:

@@ -9,9 +9,20 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from fastlook._ops import reference_attention, reference_sampling, types
+from fastlook._ops import reference_attention, reference_delta, reference_sampling, types
 from fastlook._ops.graphs import GraphPool
-from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, Filter, Linear, LinearSpec, Norm, Run
+from fastlook._ops.types import (
+    PAGE_SIZE,
+    Activation,
+    Attention,
+    Batch,
+    Filter,
+    GatedDelta,
+    Linear,
+    LinearSpec,
+    Norm,
+    Run,
+)
 from fastlook._parallel.group import Group
 from fastlook._quant.weight import Weight
 
@@ -196,6 +207,25 @@ class Ops:
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         """[tokens, heads, head_dim] each; the queries belong to the last keys."""
         return reference_attention.causal(queries, keys, values, attention)
+
+    def rotate_gated(
+        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
+    ) -> Tensor:
+        """`rotate_and_cache` for a projection in which a gate follows each query. The result has no gates."""
+        qkv = torch.cat((y[:, : 2 * attention.heads : 2], y[:, 2 * attention.heads :]), dim=1)
+        self.rotate_and_cache(qkv, attention, table, cache, slots)
+        return qkv
+
+    def gate_heads(self, attended: Tensor, gates: Tensor) -> Tensor:
+        """Multiplies by the sigmoid of gates [rows, heads, head_dim]. May overwrite `attended`."""
+        return attended * gates.float().sigmoid().flatten(1).to(attended.dtype)
+
+    def gated_delta(self, x: Tensor, gates: Tensor, delta: GatedDelta, cache: Tensor, batch: Batch) -> Tensor:
+        """A row of `x` starts with queries, keys, values and the output's gate. `gates` has b and a."""
+        return reference_delta.gated_delta(x, gates, delta, cache, batch, self.scan_delta)
+
+    def scan_delta(self, delta: GatedDelta, piece: reference_delta.Piece) -> None:
+        reference_delta.scan(delta, piece)
 
     def mlp(self, x: Tensor, gate_up: Linear, down: Linear, spec: LinearSpec, residual: Tensor) -> Tensor:
         """`spec` holds the norm and the gate of `gate_up`."""

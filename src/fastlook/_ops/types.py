@@ -58,6 +58,36 @@ class Attention:
     group: int = 0  # which of a batch's page tables it uses
 
 
+@dataclass(frozen=True, eq=False)
+class GatedDelta:
+    """One layer's gated delta net, between its projections. Each head has a state S [values, keys].
+
+    A token's query, key and value pass a causal convolution. Then S decays, gains the outer product of the
+    key and an update, beta * (value - S key), and answers with S query, which is normed and gated.
+
+    A page of its cache holds the state after the page's last token, and a log of the page's tokens from
+    which the state after any of them is rebuilt. So it rolls back by a length, as keys and values do.
+    """
+
+    key_heads: int
+    heads: int
+    head_dim: int
+    parameters: Tensor  # float32: each channel's four taps, the norm's weight, the decays' rates and biases
+    eps: float
+    group: int = 0
+
+    @staticmethod
+    def layout(key_heads: int, heads: int, dim: int) -> tuple[int, list[int]]:
+        """The floats of a page's state, and of a token's inputs, keys, updates, decays and padding."""
+        return heads * dim * dim, [
+            (2 * key_heads + heads) * dim,
+            key_heads * dim,
+            heads * dim,
+            heads,
+            -heads % 4,
+        ]
+
+
 class Rotation(NamedTuple):
     """Norms and turns the queries and keys of a QKV projection, and caches its keys and values."""
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastlook._kernels.virtual_memory import VirtualBuffer, has_virtual_memory
 from fastlook._models.decoder import DecoderConfig
+from fastlook._models.layers.cache_specs import CacheSpec
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE
 from fastlook._runtime.memory import MemoryPlan, release_unused
@@ -19,22 +20,26 @@ TableUpdate = tuple[int, int, int, list[int]]  # a group, a row of its table, a 
 class Cache:
     def __init__(self, config: DecoderConfig, plan: MemoryPlan, ops: Ops) -> None:
         self._ops, self._groups = ops, config.groups
-        self._shapes = [block.mixer.cache.page_shape for block in config.blocks]
-        self._bytes = [math.prod(shape) * ops.dtype.itemsize for shape in self._shapes]
+        self._specs = [block.mixer.cache for block in config.blocks]
+        self._bytes = [
+            math.prod(spec.page_shape) * (spec.dtype or ops.dtype).itemsize for spec in self._specs
+        ]
         self.pages = list(plan.first_pages)
         self.moves = plan.first_pages == plan.max_pages or not has_virtual_memory(
             ops.device
         )  # when it is resized
         self._buffers: list[VirtualBuffer] = []
         self.layers: list[Tensor] = []
-        for shape, size, group in zip(self._shapes, self._bytes, self._groups, strict=True):
+        for spec, size, group in zip(self._specs, self._bytes, self._groups, strict=True):
             if self.moves:
-                self.layers.append(self._allocate(self.pages[group], shape))
+                self.layers.append(self._allocate(self.pages[group], spec))
             else:
                 self._buffers.append(buffer := VirtualBuffer(plan.max_pages[group] * size, ops.device))
                 buffer.resize(self.pages[group] * size)
                 self.layers.append(
-                    torch.as_tensor(buffer, device=ops.device).view(ops.dtype).view(-1, *shape)
+                    torch.as_tensor(buffer, device=ops.device)
+                    .view(spec.dtype or ops.dtype)
+                    .view(-1, *spec.page_shape)
                 )
         table_shape = (len(self.pages), plan.max_running, -(-plan.context // PAGE_SIZE))
         self.page_tables = torch.zeros(table_shape, dtype=torch.int32, device=ops.device)
@@ -70,8 +75,10 @@ class Cache:
                 np.array(pages, np.int32), self.page_tables[group, table, start : start + len(pages)]
             )
 
-    def _allocate(self, pages: int, shape: tuple[int, ...]) -> Tensor:
-        return torch.empty(pages, *shape, dtype=self._ops.dtype, device=self._ops.device)
+    def _allocate(self, pages: int, spec: CacheSpec) -> Tensor:
+        return torch.empty(
+            pages, *spec.page_shape, dtype=spec.dtype or self._ops.dtype, device=self._ops.device
+        )
 
     def _resize(self, group: int, pages: int) -> None:
         """Layers that move do so one at a time, so only one is ever held twice."""
@@ -79,7 +86,7 @@ class Cache:
             if not self.moves:
                 self._buffers[index].resize(pages * self._bytes[index])
             elif len(self.layers[index]) != pages:
-                moved, kept = self._allocate(pages, self._shapes[index]), min(pages, self.pages[group])
+                moved, kept = self._allocate(pages, self._specs[index]), min(pages, self.pages[group])
                 moved[:kept] = self.layers[index][:kept]
                 self.layers[index] = moved
                 release_unused(self._ops.device)

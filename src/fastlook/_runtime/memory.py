@@ -24,6 +24,8 @@ _CUDA_LIBRARIES = 416 * MIB  # kernels that load on first use, cuBLAS workspaces
 _FIRST_CACHE_TOKENS = 16384
 _USEFUL_CONTEXT = 4096
 _ALIGNMENT = 256
+# A step reads two pages of states, writes three at most, and may leave snapshots. See `Scheduler._snapshots`.
+_STATE_PAGES, _USUAL_STATE_PAGES = 11, 4
 _CPU_ENCODER_BUDGET = 96  # a block or two of one tile, since a CPU gains nothing from more at once
 _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 
@@ -65,11 +67,13 @@ class _Needs:
 
     def pages(self, chunk_rows: int, context: int) -> list[int]:
         """What one sequence holds of each cache group, and the reserved page."""
-        spans = (
-            window + chunk_rows + 3 * PAGE_SIZE if window else context
-            for window in self.family.decoder.windows
-        )
-        return [-(-min(span, context) // PAGE_SIZE) + 1 for span in spans]
+        pages = []
+        for window, sparse in self.family.decoder.reaches:
+            span = min(window + chunk_rows + 3 * PAGE_SIZE, context) if window else context
+            pages.append(
+                (_STATE_PAGES if chunk_rows else _USUAL_STATE_PAGES) if sparse else -(-span // PAGE_SIZE) + 1
+            )
+        return pages
 
     def cache(self, pages: list[int]) -> int:
         return sum(map(mul, pages, self.family.decoder.page_bytes(self.itemsize)))
@@ -81,13 +85,15 @@ class _Needs:
 
     def working(self, chunk_rows: int, context: int) -> int:
         config, vision = self.family.decoder, self.family.vision
+        keys = max(
+            math.prod(spec.page_shape) * (not spec.reach.sparse)
+            for spec in (block.mixer.cache for block in config.blocks)
+        )
         inner = max(features for features, _ in config.matrices)
         step = chunk_rows * (
             (2 * config.hidden_size + inner) * self.itemsize + (self.scheme == Scheme("fp8")) * inner // 2
         )
-        step += (
-            context * max(config.page_bytes(self.itemsize)) // PAGE_SIZE // len(config.blocks)
-        )  # gathered keys
+        step += context * keys * self.itemsize // PAGE_SIZE  # gathered keys
         logits = _max_running(chunk_rows) * config.vocab_size * 8
         tower = vision.working_bytes(context, self.itemsize) if vision else 0
         return max(step, logits, tower) + self.features(chunk_rows, context)
@@ -169,7 +175,7 @@ def plan_memory(
     max_pages = [
         min(
             max(one, int((one + spare * part // needs.cache(usual)) * share)),
-            max_running * (-(-context // PAGE_SIZE) + 1),
+            max_running * max(-(-context // PAGE_SIZE) + 1, one),
         )
         for one, part in zip(needs.pages(chunk_rows, context), usual, strict=True)
     ]

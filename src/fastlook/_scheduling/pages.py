@@ -29,13 +29,18 @@ class PagePool:
     """
 
     def __init__(
-        self, group: int, size: int, grow: Callable[[int, int, bool], int], window: int | None = None
+        self,
+        group: int,
+        size: int,
+        grow: Callable[[int, int, bool], int],
+        window: int | None = None,
+        sparse: bool = False,
     ) -> None:
         """`grow(group, wanted, needed)` enlarges the cache toward `wanted` pages, and returns its size.
 
-        Growth that is not `needed` would only keep idle pages.
+        Growth that is not `needed` would only keep idle pages. `window` and `sparse` are a `Reach`.
         """
-        self.group, self.size, self.window = group, size, window
+        self.group, self.size, self.window, self.sparse = group, size, window, sparse
         self._grow = grow
         self._free = list(range(size - 1, 0, -1))
         self._holders: dict[int, int] = {}

@@ -9,6 +9,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from fastlook._scheduling.pages import PagePool, Prefix
 
 _LOOKAHEAD = 16  # waiting sequences whose media may be encoded before their turn
+_OPENING_TOKENS = 8  # a template may open the answer with so many, and leave them out of the next turn
+_MOST_MEDIA_SNAPSHOTS = 3
 
 
 @dataclass(eq=False, kw_only=True)
@@ -23,12 +25,13 @@ class Progress:
     )  # by key, of items that its prefill has not passed
     cuts: tuple[int, ...] = ()  # places that no chunk may cross
     shares_prefix: bool = True
+    prompt_length: int = 0
     # For each launched step whose tokens the host has not seen, oldest first, the draft that it verifies.
     in_flight: list[list[int]] = field(default_factory=list)
     computed: int = 0  # tokens that are cached, or will be by launched steps if every draft is accepted
     drafted: int = 0
     accepted: int = 0
-    pages: list[list[int]] = field(default_factory=list)  # by pool; 0 for those behind its window
+    pages: list[list[int]] = field(default_factory=list)  # by pool; 0 for those that nobody will read
     table: int = -1  # its row of the page tables while it runs
     published: int = 0  # leading pages already offered to the prefix tree
     prefix: Prefix = field(default_factory=Prefix)  # the node of those
@@ -88,6 +91,9 @@ class Scheduler(Generic[S]):
     def remove(self, sequence: S) -> None:
         if sequence.table >= 0:
             self._publish(sequence)
+            for pool, pages in zip(self.pools, sequence.pages, strict=True):
+                if pool.sparse and sequence.published:  # a snapshot at the answer's end
+                    pool.publish(sequence.prefix, pages[sequence.published - 1])
             self._stop(sequence)
         else:
             self.waiting.remove(sequence)
@@ -133,7 +139,7 @@ class Scheduler(Generic[S]):
             draft = draft[: min(most, sequence.limit - sequence.length) - 1]
             cuts = (cut for cut in sequence.cuts if cut > sequence.computed)
             end = min(sequence.length + len(draft), sequence.computed + most, *cuts)
-            if self._make_room(sequence, end):
+            if self._make_room(sequence, end, len(draft)):
                 chunks.append(self._advance(sequence, end, draft))
                 budget -= chunks[-1].rows
         return chunks
@@ -202,8 +208,8 @@ class Scheduler(Generic[S]):
             sequence.pages.append([0] * first + [prefix.pages[pool.group] for prefix in found[first:]])
             pool.hold(sequence.pages[-1][first:])
         # A spare page for each running sequence keeps a newcomer from being preempted at once.
-        short = self._pages_short(sequence, min(sequence.length, sequence.computed + self._chunk_rows))
-        if not all(pool.can_supply(count + len(self.running)) for pool, count in short):
+        short = self._pages_short(sequence, min(sequence.length, sequence.computed + self._chunk_rows), 0)
+        if not all(pool.can_supply(sum(wanted) + len(self.running)) for pool, wanted in short):
             self._drop_pages(sequence)
             return False
         if sequence.reused is None:
@@ -219,32 +225,44 @@ class Scheduler(Generic[S]):
             sequence.prefix = sequence.prefix.child(tuple(sequence.tokens[at * size : at * size + size]))
             sequence.published += 1
             for pool, pages in zip(self.pools, sequence.pages, strict=True):
-                pool.publish(sequence.prefix, pages[at])
+                if pages[at] and (not pool.sparse or at in self._snapshots(sequence)):
+                    pool.publish(sequence.prefix, pages[at])
                 if pool.window and (behind := self._first_page(pool, at)) < self._first_page(pool, at + 1):
                     pool.release([pages[behind]])
                     pages[behind] = 0
 
-    def _pages_short(self, sequence: S, end: int) -> list[tuple[PagePool, int]]:
-        """A pool with a window gives pages a chunk at a time. A rejected draft leaves pages over."""
-        return [
-            (
-                pool,
-                max(
-                    -(-(end if pool.window else max(end, sequence.length)) // self._page_size) - len(pages), 0
-                ),
-            )
-            for pool, pages in zip(self.pools, sequence.pages, strict=True)
-        ]
+    def _snapshots(self, sequence: S) -> set[int]:
+        """The pages of a sparse pool at which a later request is likely to part from this one."""
+        ends = [item.stop for item in sequence.media[-_MOST_MEDIA_SNAPSHOTS:]]
+        ends += [sequence.prompt_length - 1, sequence.prompt_length - _OPENING_TOKENS]
+        return {end // self._page_size - 1 for end in ends}
 
-    def _make_room(self, sequence: S, end: int) -> bool:
+    def _pages_short(self, sequence: S, end: int, drafted: int) -> list[tuple[PagePool, list[bool]]]:
+        """For each place that a pool has not yet reached, whether it needs a page there.
+
+        A pool with a window gives pages a chunk at a time. A rejected draft leaves pages over.
+        """
+        size, short = self._page_size, []
+        for pool, pages in zip(self.pools, sequence.pages, strict=True):
+            places = range(len(pages), -(-(end if pool.window else max(end, sequence.length)) // size))
+            if places and pool.sparse:
+                first, kept = (end - drafted - 1) // size - 1, self._snapshots(sequence)
+                short.append((pool, [at >= first or at in kept for at in places]))
+            else:
+                short.append((pool, [True] * len(places)))
+        return short
+
+    def _make_room(self, sequence: S, end: int, drafted: int) -> bool:
         """Gives a sequence the pages that it lacks, preempting the youngest, which may be itself."""
-        for (pool, count), pages in zip(self._pages_short(sequence, end), sequence.pages, strict=True):
-            while count and not pool.can_supply(count):
+        for (pool, wanted), pages in zip(
+            self._pages_short(sequence, end, drafted), sequence.pages, strict=True
+        ):
+            while wanted and not pool.can_supply(sum(wanted)):
                 youngest = self.running[-1]
                 self._preempt(youngest)
                 if youngest is sequence:
                     return False
-            pages.extend(pool.take() for _ in range(count))
+            pages.extend(pool.take() if is_wanted else 0 for is_wanted in wanted)
         return True
 
     def _advance(self, sequence: S, end: int, draft: list[int]) -> Chunk[S]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from fastlook._errors import GenerationError
 from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.family import finish
-from fastlook._ops.types import PAGE_SIZE, TOKENS, Run
+from fastlook._ops.types import PAGE_SIZE, SLOTS, TOKENS, Run
 from fastlook._prompt.prompt import Prompt
 from fastlook._runtime import batch
 from fastlook._runtime.runner import Runner
@@ -25,7 +25,7 @@ class Passage:
     """On the host, so that the device's memory does not grow with the number of examples."""
 
     hidden: Tensor  # [rows, hidden]: the prompt, and the answer but for its last token
-    fields: Tensor  # of a batch that holds it alone, on pages numbered from 0
+    fields: Tensor  # of a batch that holds it alone, on pages numbered from 1
     deep: DeepFeatures | None
 
 
@@ -38,7 +38,7 @@ def embed_passage(runner: Runner, prompt: Prompt, answer: abc.Sequence[int]) -> 
     )
     sequence.tokens += answer[:-1]
     rows = len(sequence.tokens)
-    sequence.table, sequence.pages = 0, [list(range(-(-rows // PAGE_SIZE)))] * groups
+    sequence.table, sequence.pages = 0, [list(range(1, -(-rows // PAGE_SIZE) + 1))] * groups
     chunks = [Chunk(sequence, 0, rows, False)]
     fields = torch.from_numpy(batch.pack(chunks, rows, groups))
     hidden = embedding[fields[TOKENS].to(embedding.device)].cpu()
@@ -57,14 +57,14 @@ def run_passage(decoder: Decoder, passage: Passage, first_layer: int = 0) -> Ten
     """Every row's state after the decoder's blocks, which are the model's from `first_layer` on."""
     config, device, rows = decoder.config, decoder.ops.device, len(passage.hidden)
     pages = -(-rows // PAGE_SIZE)
-    tables = torch.arange(pages, dtype=torch.int32, device=device).repeat(len(config.windows), 1, 1)
+    tables = torch.arange(1, pages + 1, dtype=torch.int32, device=device).repeat(len(config.reaches), 1, 1)
     described = batch.Shape(rows, pages, long_runs=(Run(0, rows, 0, 0),)).batch(
-        passage.fields.to(device), tables
+        passage.fields[: SLOTS + len(tables)].to(device), tables
     )
     hidden = passage.hidden.to(device, copy=True)
     # No later step reads the keys, so each block may write over those of the one before.
     specs = [block.mixer.cache for block in config.blocks]
-    caches = {spec: hidden.new_zeros((pages, *spec.page_shape)) for spec in set(specs)}
+    caches = {spec: hidden.new_zeros((pages + 1, *spec.page_shape), dtype=spec.dtype) for spec in set(specs)}
     deep = passage.deep
     if deep is not None:
         places, features = deep.rows.to(device), deep.features.to(device)

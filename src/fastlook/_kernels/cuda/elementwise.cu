@@ -71,6 +71,17 @@ extern "C" __global__ void quick_gelu(Offset count, uint4* x) {
   x[i] = values.packed();
 }
 
+extern "C" __global__ void gate_heads(Offset count, uint4* x, const uint4* gates, int heads, int octets, int row_stride, int head_stride) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  const unsigned head = (unsigned)i / octets;
+  const Eight gate = Eight::of(gates[(Offset)(head / heads) * row_stride + head % heads * head_stride + (unsigned)i % octets]);
+  Eight values = Eight::of(x[i]);
+#pragma unroll
+  for (int j = 0; j < 8; j++) values.at[j] *= sigmoid(gate.at[j]);
+  x[i] = values.packed();
+}
+
 extern "C" __global__ void mask_logits(Offset count, float* logits, int vocab_size, const unsigned* allowed) {
   const Offset i = begin_thread();
   if (i >= count) return;

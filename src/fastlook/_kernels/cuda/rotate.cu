@@ -1,6 +1,7 @@
 // Rotary positions in place, with the per-head norm before them and the KV write after.
 // A row holds HEADS query heads, then KV_HEADS keys and KV_HEADS values; KV_HEADS is 0 for a vision tower.
-// Constants: HEADS, KV_HEADS, HEAD_DIM, PAIRS (those that turn), QK_NORM, WARP_HEADS.
+// Constants: HEADS, KV_HEADS, HEAD_DIM, PAIRS (those that turn), QK_NORM, WARP_HEADS;
+// GATED, whether the heads come from `gated`, where a gate follows each query.
 #include <common.cuh>
 
 constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64), TURNED_WORDS = PAIRS / 2;
@@ -12,11 +13,12 @@ INLINE int second_word(int w) { return (turns_at(w) ? TURNED_WORDS : HALF / 2) +
 
 extern "C" __global__ void __launch_bounds__(512) rotate(
     Element* x, Offset row_stride, const float4* table, const unsigned* q_norm,
-    const unsigned* k_norm, float eps, const int* slots, Element* cache) {
+    const unsigned* k_norm, float eps, const int* slots, Element* cache, const Element* gated) {
   signal_next_kernel();
   wait_for_earlier_kernels();
   const int row = blockIdx.x, lane = threadIdx.x % 32, first_head = threadIdx.x / 32 * WARP_HEADS;
   auto words_of = [&](int head) { return (unsigned*)(x + row * row_stride + head * HEAD_DIM); };
+  auto source_of = [&](int head) { return GATED ? (const unsigned*)(gated + ((Offset)row * (2 * HEADS + 2 * KV_HEADS) + head + min(head, HEADS)) * HEAD_DIM) : words_of(head); };
   const int slot = KV_HEADS ? slots[row] : 0;
 
   unsigned loaded[WARP_HEADS][LANE_WORDS][2] = {};
@@ -28,7 +30,7 @@ extern "C" __global__ void __launch_bounds__(512) rotate(
 #pragma unroll
       for (int h = 0; h < WARP_HEADS; h++)
         if (first_head + h < HEADS + 2 * KV_HEADS)
-          loaded[h][i][0] = words_of(first_head + h)[first_word(w)], loaded[h][i][1] = words_of(first_head + h)[second_word(w)];
+          loaded[h][i][0] = source_of(first_head + h)[first_word(w)], loaded[h][i][1] = source_of(first_head + h)[second_word(w)];
     }
 
 #pragma unroll
@@ -54,6 +56,7 @@ extern "C" __global__ void __launch_bounds__(512) rotate(
         words_of(head)[first_word(w)] = first = make_pair(v.at[0] * t.x - v.at[2] * t.y, v.at[1] * t.z - v.at[3] * t.w);
         words_of(head)[second_word(w)] = second = make_pair(v.at[2] * t.x + v.at[0] * t.y, v.at[3] * t.z + v.at[1] * t.w);
       }
+      if (GATED && head >= HEADS + KV_HEADS) words_of(head)[first_word(w)] = first, words_of(head)[second_word(w)] = second;
       if (head >= HEADS) {
         unsigned* to = (unsigned*)(cache + cache_offset(slot / PAGE_SIZE, 0, head - HEADS, slot % PAGE_SIZE, KV_HEADS, HEAD_DIM));
         to[first_word(w)] = first, to[second_word(w)] = second;

@@ -1,26 +1,15 @@
 """Attention over paged keys and values."""
 
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from torch import Tensor
 
+from fastlook._models.layers.cache_specs import CacheSpec, paged_kv
 from fastlook._models.layers.loader import Loader, Projection
 from fastlook._models.layers.rotary import RotaryConfig
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import PAGE_SIZE, Attention, Batch, Linear, LinearSpec, Norm, Rotation
-
-
-class PagedKV(NamedTuple):
-    """A layer's cache spec. Layers with one `window` form a cache group, which shares its page numbers."""
-
-    heads: int
-    head_dim: int
-    window: int | None  # tokens that a row reads, its own included; None for all
-
-    @property
-    def page_shape(self) -> tuple[int, ...]:
-        return 2, self.heads, PAGE_SIZE, self.head_dim
+from fastlook._ops.types import Attention, Batch, Linear, LinearSpec, Norm, Rotation
 
 
 @dataclass(frozen=True)
@@ -34,17 +23,22 @@ class AttentionConfig:
     qk_norm: bool = False
     qkv_bias: bool = False
     output_bias: bool = False
+    output_gate: bool = False  # q_proj then has a gate after each query
 
     sharded: ClassVar = {"heads": "{} heads", "kv_heads": "{} key-value heads"}
 
     @property
-    def cache(self) -> PagedKV:
-        return PagedKV(self.kv_heads, self.head_dim, self.window)
+    def cache(self) -> CacheSpec:
+        return paged_kv(self.kv_heads, self.head_dim, self.window)
 
     def projections(self, hidden: int) -> tuple[Projection, ...]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         return (
-            Projection({"q_proj": queries, "k_proj": keys, "v_proj": keys}, hidden, self.qkv_bias),
+            Projection(
+                {"q_proj": queries * (1 + self.output_gate), "k_proj": keys, "v_proj": keys},
+                hidden,
+                self.qkv_bias,
+            ),
             Projection({"o_proj": hidden}, queries, self.output_bias, all_reduced=True),
         )
 
@@ -55,13 +49,16 @@ class AttentionConfig:
             loader.norm(f"{x}_norm", self.head_dim, eps) if self.qk_norm else None for x in "qk"
         )
         shape = self.heads, self.kv_heads, self.head_dim, self.scale or self.head_dim**-0.5
-        return SelfAttention(Attention(qkv, *shape, self.window, q_norm, k_norm, group), output)
+        return SelfAttention(
+            Attention(qkv, *shape, self.window, q_norm, k_norm, group), output, self.output_gate
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class SelfAttention:
     attention: Attention
     output: Linear
+    gated: bool
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -72,5 +69,11 @@ class SelfAttention:
     ) -> Tensor:
         """The input of `output`."""
         rotation = Rotation(self.attention, table, cache, batch.slots[self.attention.group])
-        qkv = ops.linear(hidden, self.attention.qkv, LinearSpec(norm, rotation=rotation))
-        return ops.attend(qkv, self.attention, cache, batch)
+        if not self.gated:
+            qkv = ops.linear(hidden, self.attention.qkv, LinearSpec(norm, rotation=rotation))
+            return ops.attend(qkv, self.attention, cache, batch)
+        heads = ops.linear(hidden, self.attention.qkv, LinearSpec(norm)).unflatten(
+            1, (-1, self.attention.head_dim)
+        )
+        attended = ops.attend(ops.rotate_gated(heads, *rotation), self.attention, cache, batch)
+        return ops.gate_heads(attended, heads[:, 1 : 2 * self.attention.heads : 2])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastlook._models.layers.attention import AttentionConfig, SelfAttention
+from fastlook._models.layers.gated_delta import GatedDeltaConfig, GatedDeltaNet
 from fastlook._models.layers.loader import Loader, Projection
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Batch, Linear, LinearSpec, Norm
@@ -46,7 +47,7 @@ class MLP:
 
 @dataclass(frozen=True)
 class BlockConfig:
-    mixer: AttentionConfig
+    mixer: AttentionConfig | GatedDeltaConfig
     ffn: MLPConfig
 
     def load(self, loader: Loader, hidden: int, eps: float, group: int) -> "Block":
@@ -59,7 +60,7 @@ class BlockConfig:
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    mixer: SelfAttention
+    mixer: SelfAttention | GatedDeltaNet
     ffn: MLP
     norms: tuple[Norm, ...]  # before each
 

@@ -23,6 +23,9 @@ class Projection(NamedTuple):
     columns: int
     bias: bool = False
     all_reduced: bool = False  # ranks hold some of its columns and add up; otherwise they hold some rows
+    sections: Mapping[
+        str, tuple[int, ...]
+    ] = {}  # of parts that stack several things, each of which is sharded
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -39,12 +42,23 @@ class Loader:
     keep: Callable[[Linear], Linear] = lambda linear: linear  # moves a linear to where it will stay
     prepared: Mapping[str, Linear] = field(default_factory=dict)  # each by the path of its first part
     on_block: Callable[[], object] = lambda: None
+    stored_packed: bool = False  # whether the checkpoint holds quantized matrices
+    norm_offset: float = 0
+
+    @property
+    def is_packed(self) -> bool:
+        return self.stored_packed or self.quantizer is not None
 
     def under(self, name: str) -> "Loader":
         return replace(self, weights=self.weights.under(name))
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.weights.tensor(f"{name}.weight", width), eps)
+        weight = self.weights.tensor(f"{name}.weight", width)
+        return Norm(weight + self.norm_offset if self.norm_offset else weight, eps)
+
+    def own_rows(self, name: str, sections: tuple[int, ...], *shape: int) -> Tensor:
+        whole = self.weights.tensor(name, sum(sections) * self.ranks, *shape)
+        return torch.cat([whole[span] for span in self._spans(sections)])
 
     def linear(self, projection: Projection) -> Linear:
         if found := self.prepared.get(self.weights.prefix + next(iter(projection.parts))):
@@ -57,7 +71,7 @@ class Loader:
     def _bias(self, name: str, rows: int, projection: Projection) -> Tensor:
         if projection.all_reduced:  # it must enter the sum once
             return self.weights.tensor(name, rows) * (self.rank == 0)
-        return self.weights.tensor(name, rows * self.ranks)[self._span(rows)]
+        return self.own_rows(name, (rows,))
 
     def _matrix(self, name: str, rows: int, projection: Projection) -> Weight:
         columns, place = projection.columns, (self.weights.device, self.weights.dtype)
@@ -65,13 +79,15 @@ class Loader:
             return self._quantized(self.weights.matrix(name, rows, columns))
         if not projection.all_reduced:
             whole = self._mapped(name, rows * self.ranks, columns)
-            return self._quantized(take_rows(whole, self._span(rows), *place))
+            spans = self._spans(projection.sections.get(name.removesuffix(".weight"), (rows,)))
+            return self._quantized(stack_rows([take_rows(whole, span, *place) for span in spans]))
         # A scale may span several ranks' columns, so whole rows are quantized, as one process would.
         whole = self._quantized(self._mapped(name, rows, columns * self.ranks))
-        return take_columns(self.weights.prefix + name, whole, self._span(columns), *place)
+        return take_columns(self.weights.prefix + name, whole, self._spans((columns,))[0], *place)
 
-    def _span(self, length: int) -> slice:
-        return slice(self.rank * length, (self.rank + 1) * length)
+    def _spans(self, sections: tuple[int, ...]) -> list[slice]:
+        starts = (sum(sections[:at]) * self.ranks + self.rank * size for at, size in enumerate(sections))
+        return [slice(start, start + size) for start, size in zip(starts, sections, strict=True)]
 
     def _mapped(self, name: str, rows: int, columns: int) -> Weight:
         """A plain matrix stays in its mapped file, so that only the shard is copied."""

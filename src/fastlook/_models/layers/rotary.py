@@ -23,13 +23,17 @@ def plain_frequencies(base: float, width: int) -> Tensor:
     return 1.0 / base ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
 
 
-def read_rotary(settings: Mapping[str, Any], head_dim: int, max_positions: int) -> RotaryConfig:
-    """`settings` is a transformers config's `rope_parameters`."""
+def read_rotary(
+    settings: Mapping[str, Any], head_dim: int, max_positions: int, partial: bool = False
+) -> RotaryConfig:
+    """`settings` is a transformers config's `rope_parameters`. Only a `partial` model reads its factor."""
     kind = settings.get("rope_type", "default")
-    if settings.get("partial_rotary_factor", 1.0) != 1.0:
+    if partial:
+        head_dim = int(head_dim * settings.get("partial_rotary_factor", 1.0))
+    elif settings.get("partial_rotary_factor", 1.0) != 1.0:
         raise LoadError(
             f"This model sets partial_rotary_factor={settings['partial_rotary_factor']}. "
-            "fastlook runs models whose rotary positions turn the whole head."
+            "In this family, rotary positions turn the whole head."
         )
     frequencies, gain = plain_frequencies(settings["rope_theta"], head_dim), 1.0
     if kind == "linear":
