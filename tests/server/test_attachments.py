@@ -75,6 +75,7 @@ def test_several_answers_share_one_decoding(http, monkeypatch):
 def small_steps():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(body, "_MOST_TEXT_BYTES", 6000)
+        patch.setattr(body, "_LONGEST_WHOLE", 6000)
         patch.setattr(body, "_SLICE", 101)
         yield
 
@@ -114,4 +115,7 @@ def test_text_that_no_context_holds_is_refused_unparsed(http, small_steps):
 def test_values_are_counted_before_they_are_built(http, small_steps, monkeypatch):
     monkeypatch.setattr(body, "_MOST_VALUES", 100)
     assert error_of(http.post(CHAT, json=SHORT | {"x": [0] * 101}), 413)["code"] == "request_too_large"
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": str([0] * 101)}}]}
+    for fields in ({"messages": [call]}, {"guided_json": json.dumps({"enum": [0] * 101})}):
+        assert error_of(http.post(CHAT, json=SHORT | fields), 413)["code"] == "request_too_large"
     assert http.post(CHAT, json=SHORT | {"user": '",' * 200}).status_code == 200

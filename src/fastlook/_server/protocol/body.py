@@ -18,17 +18,19 @@ from fastlook._media.encoded import decode_data_url
 from fastlook._server.errors import ApiError
 
 _MOST_TEXT_BYTES = 8 * 2**20  # some two million tokens
-_MOST_VALUES = 200_000
+_MOST_VALUES = 100_000
+_LONGEST_WHOLE = 2**20  # a body whose files are parsed with the rest
 _SHORTEST_LIFTED = 4096
-_SLICE = 2**19
+_SLICE = 2**17
 _FILE = re.compile(rb'"(?:(?:url|image_url|image)"\s*:\s*"(?=(?i:data:))|(?:data|file_data)"\s*:\s*")')
+_NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 _STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])')
 _UNFINISHED_ESCAPE = re.compile(rb"[\\%].{0,5}\Z", re.DOTALL)
 
 
 class Body:
     def __init__(self, raw: bytes) -> None:
-        self._lifted = dict(_files_in(raw)) if len(raw) > _MOST_TEXT_BYTES else {}
+        self._lifted = dict(_files_in(raw)) if len(raw) > _LONGEST_WHOLE else {}
         self._raw = raw if self._lifted else b""
         self.fields = _parse(self._without_files() if self._lifted else raw)
 
@@ -96,13 +98,18 @@ def _files_in(raw: bytes) -> Iterator[tuple[str, tuple[int, int]]]:
         position = end
 
 
-def _parse(text: bytes) -> dict[str, Any]:
-    _check_size(len(text))
-    if len(text) > 2 * _SLICE and sum(map(text.count, b",[{")) > _MOST_VALUES:
+def check_values(text: bytes) -> None:
+    """Counts what parsing this JSON would build."""
+    if len(text) > 2 * _MOST_VALUES and len(text.translate(None, _NOT_MARKS)) > _MOST_VALUES:
         marks = (found for found in _STRING_OR_MARK.finditer(text) if found.lastindex)
         if next(islice(marks, _MOST_VALUES, None), None):
             problem = f"The request holds more than {_MOST_VALUES:,} JSON values. Send fewer."
             raise ApiError(413, problem, code="request_too_large")
+
+
+def _parse(text: bytes) -> dict[str, Any]:
+    _check_size(len(text))
+    check_values(text)
     fields = _from_json(text)
     if not isinstance(fields, dict):
         raise InputError("The body must be a JSON object.")

@@ -153,7 +153,7 @@ def for_choice(options: Options, index: int) -> Options:
     return options if seed is None else {**options, "seed": (seed + index) % 2**63}
 
 
-def _logit_bias(bias: dict[str, float] | None) -> dict[int, float] | None:
+def _logit_bias(bias: dict[str, Any] | None) -> dict[int, float] | None:
     if not bias:
         return None
     try:

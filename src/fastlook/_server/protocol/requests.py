@@ -8,9 +8,11 @@ from pydantic_core import from_json
 
 from fastlook._errors import InputError, LimitError
 from fastlook._server.log import logger
+from fastlook._server.protocol.body import check_values
 
 Detail = Literal["auto", "low", "high", "original"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Strings = Annotated[list[str], Field(fail_fast=True)]
 FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 # Fields that cannot be honoured: the values that ask for nothing, and the reason.
 Unsupported = dict[str, tuple[tuple[Any, ...], str]]
@@ -77,8 +79,15 @@ def _as_thinking(value: Any) -> Any:
     return {"type": "enabled" if value else "disabled"} if isinstance(value, bool) else value
 
 
+def counted(value: Any) -> Any:
+    """For a field that may hold JSON in a string, which the body's own count does not see."""
+    if isinstance(value, str):
+        check_values(value.encode())
+    return value
+
+
 def _as_schema(value: Any) -> Any:
-    return from_json(value) if isinstance(value, str) else value
+    return from_json(counted(value)) if isinstance(value, str) else value
 
 
 Schema = Annotated[dict[str, Any], BeforeValidator(_as_schema)]
@@ -150,7 +159,7 @@ class ContentPart(Fields):
 
 class CalledFunction(Fields):
     name: str
-    arguments: Any = ""  # JSON in a string, or from some clients the object itself
+    arguments: Annotated[Any, BeforeValidator(counted)] = ""  # JSON in a string, or the object itself
 
 
 class ToolCall(Fields):
@@ -160,8 +169,8 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[list[ContentPart], BeforeValidator(as_parts)] | None = None
-    tool_calls: list[ToolCall] = []
+    content: Annotated[list[ContentPart], Field(fail_fast=True), BeforeValidator(as_parts)] | None = None
+    tool_calls: list[ToolCall] = Field(default=[], fail_fast=True)
     function_call: CalledFunction | None = None  # the older form, answered by the role "function"
     tool_call_id: str | None = None
     name: str | None = None
@@ -213,7 +222,7 @@ class StructuredOutputs(Fields):
 
     definition: Schema | None = Field(default=None, alias="json")
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Strings | None = None
     json_object: bool = False
     grammar: str | None = None
     structural_tag: str | None = None
@@ -261,9 +270,9 @@ class CommonRequest(Request):
     top_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: dict[str, Any] | None = None
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[str], BeforeValidator(_listed), Field(max_length=64)] | None = None
+    stop: Annotated[Strings, BeforeValidator(_listed), Field(max_length=64)] | None = None
     response_format: ResponseFormat | None = None
     # The library's options that OpenAI lacks.
     top_k: int | None = None
@@ -271,12 +280,12 @@ class CommonRequest(Request):
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
     regex: str | None = None
-    choices: list[str] | None = None
+    choices: Strings | None = None
     skip_special_tokens: bool | None = None
     # vLLM's.
     guided_json: Schema | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: Strings | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
 
 
@@ -303,6 +312,6 @@ class TextRequest(CommonRequest):
         "reasoning_effort": (("none",), "Use /v1/chat/completions.")
     }
 
-    prompt: Annotated[list[str], BeforeValidator(_listed)] = Field(min_length=1, max_length=128)
+    prompt: Annotated[Strings, BeforeValidator(_listed)] = Field(min_length=1, max_length=128)
     logprobs: int | None = None
     echo: bool = False

@@ -21,9 +21,11 @@ from fastlook._server.protocol.requests import (
     Fields,
     Function,
     Request,
+    Strings,
     Unsupported,
     as_parts,
     as_typed,
+    counted,
 )
 from fastlook._server.settings import Settings
 
@@ -78,7 +80,7 @@ class Item(Fields):
     output: Contents = Field(default=[])
     call_id: str | None = None
     name: str | None = None
-    arguments: str = ""
+    arguments: Annotated[str, BeforeValidator(counted)] = ""
 
 
 class Tool(Function):
@@ -129,7 +131,7 @@ class ResponsesRequest(Request):
     tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed)] = ToolChoice(type="auto")
     text: Text = Text()
     reasoning: Reasoning = Reasoning()
-    include: list[str] = Field(default=[])
+    include: Strings = Field(default=[])
 
 
 def plan_responses(fields: dict[str, Any], model: "Model", settings: Settings) -> Completion:
