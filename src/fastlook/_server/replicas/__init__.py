@@ -69,7 +69,9 @@ def deployed(
             try:
                 handle = serve.run(application, name=name, route_prefix=None, logging_config=quiet)
             except RuntimeError as error:
-                lines = str(error).strip().splitlines()
+                status = serve.status().applications.get(name)
+                details = [each.message for each in status.deployments.values()] if status else []
+                lines = "\n".join([str(error), *details]).strip().splitlines()
                 ours = [line.partition(FAILURE_MARK)[2] for line in lines if FAILURE_MARK in line]
                 raise LoadError(f"A replica could not start. {(ours or lines)[-1]}") from None
             with Dispatcher(handle, settings) as dispatcher:
