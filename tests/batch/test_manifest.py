@@ -79,11 +79,11 @@ def test_what_is_unclear_is_refused_with_its_place(content, cause):
 
 def test_paths_start_at_the_manifest_however_they_are_written(tmp_path):
     (tmp_path / "data/sub").mkdir(parents=True)
-    for name in ["a.jpg", "data/a.jpg", "here.jpg", "data/sub/é.jpg"]:
+    for name in ["a.jpg", "data/a.jpg", "here.jpg", "data/sub/é.jpg", "data/b c.jpg"]:
         Path(name).touch()
-    written = ["a.jpg", "here.jpg", unicodedata.normalize("NFD", "sub\\é.jpg"), "~absent.jpg"]
+    written = ["a.jpg", "here.jpg", unicodedata.normalize("NFD", "sub\\é.jpg"), "~absent.jpg", "b\xa0c.jpg"]
     Path("data/list.csv").write_text("\n".join(["image", *written, "http://127.0.0.1/a"]), encoding="utf-8")
-    found = ["data/a.jpg", "here.jpg", "data/sub/é.jpg", "data/~absent.jpg"]
+    found = ["data/a.jpg", "here.jpg", "data/sub/é.jpg", "data/~absent.jpg", "data/b c.jpg"]
     assert [row.source for row in read_manifest("data/list.csv")] == [
         *(str(tmp_path / name) for name in found),
         "http://127.0.0.1/a",

@@ -186,5 +186,6 @@ def _locate(image: str, folder: Path) -> str:
     written = os.path.expanduser(image)  # noqa: PTH111  (pathlib raises on a name such as ~draft.jpg)
     slashed = written.replace("\\", "/")
     spellings = [written, slashed, *(unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))]
+    spellings.append(slashed.replace("\xa0", " "))  # as copied from a web page
     places = (base / spelling for base in (folder, Path.cwd()) for spelling in spellings)
     return str(next(filter(os.path.lexists, places), folder / written))

@@ -61,8 +61,11 @@ class Pdf:
                     FastlookWarning,
                     stacklevel=2,
                 )
-            with closing(page.render(scale=scale)) as bitmap:
-                return bitmap.to_pil().convert("RGB")
+            with closing(page.render(scale=scale, bitmap_maker=pdfium.PdfBitmap.new_native)) as bitmap:
+                size, pixels = (bitmap.width, bitmap.height), bitmap.buffer
+                layout = bitmap.mode.upper(), bitmap.stride
+        # The pixels are Python's own, so another thread can draw while they are copied.
+        return Image.frombytes("RGB", size, pixels, "raw", *layout)
 
 
 def _lacks_a_font(page: pdfium.PdfPage) -> bool:
