@@ -61,6 +61,8 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     family, group, stored = config.family, config.group, config.scheme or config.checkpoint.scheme
     device = group.device if group else choose_device(config.device)
     dtype = choose_dtype(config.dtype, device, for_kernels=not (config.ops or config.compile))
+    if config.compile and family.decoder.experts:
+        raise InputError("compile=True cannot run a mixture of experts. Leave it out.", "compile")
     context = config.context
     if context is not None:
         context = whole_number("context", context, 1, family.decoder.max_positions)

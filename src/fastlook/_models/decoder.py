@@ -12,6 +12,7 @@ from torch import Tensor
 from fastlook._errors import InputError
 from fastlook._kernels.packing import Format
 from fastlook._models.layers.block import Block, BlockConfig
+from fastlook._models.layers.experts import Experts, ExpertsConfig
 from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE, Batch, Linear, LinearSpec, Norm
@@ -44,21 +45,28 @@ class DecoderConfig:
         parts: list[Any] = [part for block in self.blocks for part in (block.mixer, block.ffn)]
         return [projection.shape for part in parts for projection in part.projections(self.hidden_size)]
 
+    @cached_property
+    def experts(self) -> list[ExpertsConfig]:
+        return [block.ffn for block in self.blocks if isinstance(block.ffn, ExpertsConfig)]
+
     @property
     def widths(self) -> list[int]:
         """Those that kernels need to be aligned, the hidden size first."""
         return [
             self.hidden_size,
             *(n for _, n in self.matrices),
+            *(each.width for each in self.experts),
             *(block.mixer.head_dim for block in self.blocks),
         ]
 
     def packed_bytes(self, itemsize: int, scheme: Scheme | None) -> int:
         """The size of every block's matrices."""
+        stacks = [stack.shape for each in self.experts for stack in each.stacks(self.hidden_size)]
+        routers = sum(each.router_rows for each in self.experts) * self.hidden_size * itemsize
         if scheme is None:
-            return sum(map(math.prod, self.matrices)) * itemsize
+            return routers + sum(map(math.prod, self.matrices + stacks)) * itemsize
         step = Format[scheme.kind.upper()].step_columns  # a GPU's kernels pad each row to whole steps
-        return sum(scheme.matrix_bytes(n, -(-k // step) * step) for n, k in self.matrices)
+        return routers + sum(scheme.matrix_bytes(n, -(-k // step) * step) for n, k in self.matrices + stacks)
 
     def page_bytes(self, itemsize: int) -> list[int]:
         """By cache group, over all of its blocks."""
@@ -166,7 +174,8 @@ class Decoder:
     def weight_bytes(self) -> int:
         """What one token reads."""
         head = self.head.linear.nbytes if self.head else 0
-        return sum(linear.nbytes for block in self.blocks for linear in block.linears) + head
+        idle = sum(block.ffn.idle_bytes for block in self.blocks if isinstance(block.ffn, Experts))
+        return sum(linear.nbytes for block in self.blocks for linear in block.linears) - idle + head
 
     def cache_bytes_read(self, tokens: int) -> int:
         """By one row that follows so many."""

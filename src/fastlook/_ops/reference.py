@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastlook._ops import reference_attention, reference_sampling, types
+from fastlook._ops.experts import Mixture, one_by_one
 from fastlook._ops.graphs import GraphPool
 from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, Filter, Linear, LinearSpec, Norm, Run
 from fastlook._parallel.group import Group
@@ -22,6 +23,7 @@ class Ops:
     reads_host_memory = False  # whether `embed` can take its table from pinned memory
     replays = False  # whether `replay` can use graphs
     rounds_int4_head = False  # whether an int4 model's output head is held in int8
+    routes_on_device = False  # whether a graph can hold `experts`
     batches_pictures = True  # whether a tower may take several at once
     short_run = 1  # the longest run whose rows attend through the page table
     reads_whole_page_table = True  # so batches should bring no more of the table than they need
@@ -200,6 +202,10 @@ class Ops:
     def mlp(self, x: Tensor, gate_up: Linear, down: Linear, spec: LinearSpec, residual: Tensor) -> Tensor:
         """`spec` holds the norm and the gate of `gate_up`."""
         return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
+
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+        """Adds to `residual`, which may be `x`, what each row's experts make of it."""
+        return one_by_one(self, x, mixture, norm, residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""

@@ -16,7 +16,7 @@ def _copy(part: Tensor, device: torch.device | None = None, dtype: torch.dtype |
     return part.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def take_rows(weight: Weight, span: slice, device: torch.device, dtype: torch.dtype) -> Weight:
+def take_rows(weight: Weight, span: slice | Tensor, device: torch.device, dtype: torch.dtype) -> Weight:
     if isinstance(weight, Tensor):
         return _copy(weight[span], device, dtype)
     codes, scales = _copy(weight.codes[span]), _copy(weight.scales[span])

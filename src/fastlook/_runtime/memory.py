@@ -82,6 +82,7 @@ class _Needs:
     def working(self, chunk_rows: int, context: int) -> int:
         config, vision = self.family.decoder, self.family.vision
         inner = max(features for features, _ in config.matrices)
+        inner = max([inner, *(each.working_width(config.hidden_size) for each in config.experts)])
         step = chunk_rows * (
             (2 * config.hidden_size + inner) * self.itemsize + (self.scheme == Scheme("fp8")) * inner // 2
         )

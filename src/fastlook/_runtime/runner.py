@@ -57,7 +57,8 @@ class Runner:
         # Whether launching a step returns before it has run.
         self.runs_ahead = ops.device.type == "cuda" and (group is None or group.is_on_device)
         self.keeps_prefixes = True  # whether the cache grows for idle ones
-        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if self.runs_ahead else None
+        is_static = ops.routes_on_device or not family.decoder.experts
+        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if self.runs_ahead and is_static else None
         self._sampled = [torch.zeros(1, dtype=torch.int32, device=ops.device)]  # `StepOutput.on_device`
         self._retry_at = {False: 0.0, True: 0.0}  # by whether the growth is needed
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint, save_metadata
+from fastlook._checkpoint.experts import StackedExperts
 from fastlook._checkpoint.quantized.saved import saved_settings, saved_tensors
 from fastlook._checkpoint.weights import Weights
 from fastlook._engine.devices import choose_device, choose_dtype
@@ -52,8 +53,16 @@ def save_quantized(
             "error. Load it as it is, or name the unquantized model.",
             "model",
         )
-    stored = Weights(checkpoint.weights, choose_device(device), checkpoint.dtype or torch.float32)
-    inventory = take_inventory(family_of(checkpoint), checkpoint.weights)
+    family, source = family_of(checkpoint), checkpoint.weights
+    if experts := family.decoder.experts:
+        if isinstance(method, Calibration):
+            raise InputError(
+                f"GPTQ cannot calibrate {checkpoint.name}, a mixture of experts. Leave --method out.",
+                "method",
+            )
+        source = StackedExperts(source, experts[0].count)
+    stored = Weights(source, choose_device(device), checkpoint.dtype or torch.float32)
+    inventory = take_inventory(family, source)
     size = sum(map(math.prod, inventory.plain.values())) * stored.dtype.itemsize
     size += sum(scheme.matrix_bytes(*shape) for shape in inventory.quantized.values())
     with new_folder(out, size) as folder, memory_errors_explained():

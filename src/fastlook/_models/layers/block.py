@@ -1,7 +1,7 @@
 """A decoder block: a mixer, which looks at other tokens, and a feed-forward part, which does not."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,9 @@ from fastlook._models.layers.attention import AttentionConfig, SelfAttention
 from fastlook._models.layers.loader import Loader, Projection
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Batch, Linear, LinearSpec, Norm
+
+if TYPE_CHECKING:
+    from fastlook._models.layers.experts import Experts, ExpertsConfig
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class MLP:
 @dataclass(frozen=True)
 class BlockConfig:
     mixer: AttentionConfig
-    ffn: MLPConfig
+    ffn: "MLPConfig | ExpertsConfig"
 
     def load(self, loader: Loader, hidden: int, eps: float, group: int) -> "Block":
         loader.on_block()
@@ -60,7 +63,7 @@ class BlockConfig:
 @dataclass(frozen=True, eq=False)
 class Block:
     mixer: SelfAttention
-    ffn: MLP
+    ffn: "MLP | Experts"
     norms: tuple[Norm, ...]  # before each
 
     @property
