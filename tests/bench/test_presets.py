@@ -30,7 +30,7 @@ def test_a_preset_has_its_models_size_and_transformers_prompt(name):
     checkpoint = full.checkpoint()
     prompt = builder_for(checkpoint).build(full.question, full.photo)
     parameters = unfilled_model(full.folder, torch.device("meta"), torch.bfloat16).num_parameters()
-    image_tokens = prompt.images[0].plan.tokens
+    image_tokens = prompt.media[0].plan.tokens
     assert (parameters, image_tokens, len(prompt.token_ids) - image_tokens) == SIZES[name]
     assert prompt.token_ids == full.oracle_inputs()["input_ids"][0].tolist()
     assert len(checkpoint.tokenizer) == full.preset.text_config["vocab_size"]

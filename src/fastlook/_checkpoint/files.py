@@ -1,17 +1,16 @@
 """The files of a checkpoint, in a folder or on the Hugging Face Hub."""
 
-import glob
 import json
 import os
 import re
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastlook._errors import LoadError
+from fastlook._checkpoint import hub
+from fastlook._errors import FastlookWarning, LoadError
 
 Location = str | os.PathLike[str]
 
@@ -42,7 +41,7 @@ _METADATA_FILES = (
     "special_tokens_map.json",
     "tokenizer_config.json",
 )
-_LISTING_SECONDS = 30
+_LISTING_SECONDS, _CHECKING_SECONDS = 30, 5
 _HUB_PAGE = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+)")
 
 
@@ -62,8 +61,8 @@ class Files:
         wanted = [file for file in files if file in self.remote and not (self.folder / file).exists()]
         if wanted:
             # A snapshot's folder is named after its commit, so the weights match the config.
-            with _hub_errors(self.name):
-                _download(self.name, wanted, revision=self.folder.name)
+            with hub.explained(self.name):
+                hub.download(self.name, wanted, revision=self.folder.name)
 
     def text(self, file: str) -> str:
         try:
@@ -124,28 +123,19 @@ def locate(model: Location, *, needs_tokenizer: bool = True, needs_weights: bool
         raise LoadError(f"{name!r} is a file. Pass the folder that holds config.json and the weights.")
     if page := _HUB_PAGE.match(name):
         raise LoadError(f"A model cannot be a URL. If this is a Hub page, pass its name: {page[1]!r}.")
-    if not isinstance(model, str) or not _is_hub_name(name):
+    if not isinstance(model, str) or not hub.is_name(name):
         raise LoadError(f"There is no folder {name!r}. Pass a folder, or a Hub name such as 'owner/name'.")
     cached = _cached(name)
     if cached is not None and _is_whole(cached, needs_tokenizer, needs_weights):
-        return cached
+        return _completed(cached, needs_tokenizer)
     try:
         return _from_hub(name)
     except LoadError:
         # What is here may be enough; if not, the error will name the file that is missing.
         if cached is not None and cached.weight_file() is not None:
+            _warn_of_doubts(cached, _doubts(cached, needs_tokenizer))
             return cached
         raise
-
-
-def _is_hub_name(name: str) -> bool:
-    from huggingface_hub.utils import validate_repo_id
-
-    try:
-        validate_repo_id(name)
-    except ValueError:
-        return False
-    return True
 
 
 def _cached(name: str) -> Files | None:
@@ -170,61 +160,58 @@ def _is_whole(files: Files, needs_tokenizer: bool, needs_weights: bool) -> bool:
     return not needs_tokenizer or any(map(files.has, VOCABULARY_FILES))
 
 
-def _from_hub(name: str) -> Files:
-    from huggingface_hub import model_info
+def _doubts(files: Files, needs_tokenizer: bool) -> list[str]:
+    """Files that would change the answers, that the cache lacks, and that the Hub is not known to lack."""
+    from huggingface_hub import try_to_load_from_cache
 
-    with _hub_errors(name):
-        listed = frozenset(
-            file.rfilename for file in model_info(name, timeout=_LISTING_SECONDS).siblings or ()
+    groups = []  # any one file of a group will do
+    if files.has("adapter_config.json"):
+        groups.append(["tokenizer_config.json"])
+        groups += [["non_lora_trainables.bin"]] if "mm_vision_tower" in files.json("config.json") else []
+    if needs_tokenizer:
+        groups += [["tokenizer_config.json"], ["generation_config.json"]]
+    if needs_tokenizer or files.has("tokenizer_config.json"):
+        sees = files.has_image_settings()  # such a model's tokenizer often keeps a text-only template
+        if not files.json("processor_config.json" if sees else "tokenizer_config.json").get("chat_template"):
+            groups.append(["chat_template.jinja", *(["chat_template.json"] if sees else [])])
+    lacking = {file for group in groups if not any(map(files.has, group)) for file in group}
+    commit = files.folder.name
+    return sorted(
+        file for file in lacking if try_to_load_from_cache(files.name, file, revision=commit) is None
+    )
+
+
+def _completed(cached: Files, needs_tokenizer: bool) -> Files:
+    """Fetches the small files that another program left out, at the commit that is in the cache."""
+    if doubts := _doubts(cached, needs_tokenizer):
+        try:
+            with hub.explained(cached.name):
+                listed = hub.listing(cached.name, _CHECKING_SECONDS)
+                absent = [file for file in _METADATA_FILES if not cached.has(file)]
+                if wanted := [file for file in absent if file in listed]:
+                    hub.download(cached.name, wanted, revision=cached.folder.name)
+            hub.note_absent(cached.folder, set(_METADATA_FILES) - listed)
+        except LoadError:
+            _warn_of_doubts(cached, doubts)
+    return cached
+
+
+def _warn_of_doubts(cached: Files, doubts: Sequence[str]) -> None:
+    if doubts:
+        warnings.warn(
+            f"The cached copy of {cached.name} lacks {', '.join(doubts)}, and the Hub cannot be asked for "
+            "them. If the model has such a file, its answers will differ. Load it once with a connection.",
+            FastlookWarning,
+            stacklevel=2,
         )
+
+
+def _from_hub(name: str) -> Files:
+    with hub.explained(name):
+        listed = hub.listing(name, _LISTING_SECONDS)
         wanted = [file for file in _METADATA_FILES if file in listed]
         if not wanted:
             raise LoadError(f"{name} has no config.json. fastlook reads checkpoints in transformers' format.")
-        return Files(name, _download(name, wanted), listed)
-
-
-def _download(name: str, files: Sequence[str], revision: str | None = None) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import are_progress_bars_disabled
-    from tqdm import tqdm
-
-    class NoBar(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
-
-    # The Hub draws its count of files even into a log. A notebook is no terminal, but has bars of its own.
-    to_log = sys.stderr is not None and not sys.stderr.isatty() and "ipykernel" not in sys.modules
-    if to_log and not are_progress_bars_disabled():
-        print(f"Downloading {name}: {', '.join(files)}", file=sys.stderr, flush=True)
-    patterns, bar = [glob.escape(file) for file in files], NoBar if to_log else None
-    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar))
-
-
-@contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    log_in = "log in with `hf auth login` or set HF_TOKEN"
-    try:
-        yield
-    except LoadError:
-        raise
-    except errors.GatedRepoError as error:
-        raise LoadError(
-            f"{name} is gated. Accept its terms on its Hugging Face page, then {log_in}."
-        ) from error
-    except errors.OfflineModeIsEnabled as error:
-        raise LoadError(
-            f"{name} is not a folder or in the cache, and HF_HUB_OFFLINE is set. Unset it to download."
-        ) from error
-    except Exception as error:  # the Hub's HTTP library, and so its errors, differ between versions
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise LoadError(
-                f"{name!r} is neither a folder nor a model that you can read on the Hugging Face Hub. "
-                f"Check the spelling; if the model is private or gated, {log_in}."
-            ) from error
-        cause = " ".join(str(error).split()) or type(error).__name__
-        raise LoadError(
-            f"{name} could not be downloaded ({cause}). "
-            "Check the connection and the free disk space, or pass a folder that holds the model."
-        ) from error
+        snapshot = hub.download(name, wanted)
+    hub.note_absent(snapshot, set(_METADATA_FILES) - listed)
+    return Files(name, snapshot, listed)

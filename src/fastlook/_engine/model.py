@@ -4,7 +4,7 @@ import gc
 import time
 import weakref
 from collections import abc
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import Any, Self, Unpack
 
@@ -17,17 +17,18 @@ from fastlook._engine.config import EngineConfig
 from fastlook._engine.failures import out_of_memory
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
-from fastlook._engine.request import Event, Outcome, Request
-from fastlook._engine.settings import read_settings
-from fastlook._engine.streams import AsyncStream, Start, Stream, final_answer
+from fastlook._engine.reply import plan_reply
+from fastlook._engine.request import Outcome, Request
+from fastlook._engine.settings import Settings, read_settings
+from fastlook._engine.streams import Action, AsyncStream, Send, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, GenerationError, InputError
 from fastlook._limits import Limits
-from fastlook._media.reader import ImageSource
-from fastlook._media.snapshots import snapshot
+from fastlook._media.reader import ImageSource, snapshot
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
+from fastlook._prompt.prompt import Prompt
 from fastlook._runtime.memory import release_unused
 from fastlook._runtime.runner import Runner
 from fastlook._runtime.sequence import Sequence, Trace
@@ -99,7 +100,7 @@ class Model(BaseModel):
 
     def generate(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> Answer:
         """Answers a question, or continues a list of chat messages."""
-        return final_answer(Stream(self._starter(prompt, images, options)))
+        return final_answer(Stream(self._starter(prompt, images, options), waits=True))
 
     def stream(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> Stream:
         """Like `generate`, but yields the text as it is written."""
@@ -178,32 +179,43 @@ class Model(BaseModel):
     ) -> Start:
         started = time.perf_counter()
 
-        def start(send: Callable[[Event], None]) -> Callable[[], None]:
+        def start(send: Send) -> tuple[Action, Action]:
             self._worker.check_open()
             settings = read_settings(options, self._defaults, self._vocab_size)
-            grammar = self._grammars.compile(
-                *(options.get(name) for name in ("json_schema", "regex", "choices"))
+            built = self._build(prompt, images, options, settings)
+            reply = plan_reply(
+                built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
             )
-            try:
-                built = self._prompts.build(
-                    prompt,
-                    images,
-                    raw=settings.raw,
-                    max_image_tokens=settings.max_image_tokens,
-                    tools=options.get("tools"),
-                )
-            except MemoryError:
-                raise out_of_memory("cpu") from None
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
             sequence = Sequence(
-                built, settings.sampling, min(settings.max_tokens or room, room), grammar, trace
+                built, settings.sampling, min(settings.max_tokens or room, room), reply.grammar, trace
             )
             self._check_known(max(built.text_ids(), default=0))
-            request = Request(sequence, settings, self._vocabulary, self._end_tokens, started, send, streams)
-            self._worker.submit(request)
-            return lambda: self._worker.cancel(request)  # holds the model for as long as the stream lives
+            request = Request(sequence, reply, self._vocabulary, started, send, streams)
+            # These hold the model for as long as the stream lives.
+            return lambda: self._worker.submit(request), lambda: self._worker.cancel(request)
 
         return start
+
+    def _build(
+        self, prompt: PromptInput, images: Images, options: Mapping[str, Any], settings: Settings
+    ) -> Prompt:
+        try:
+            return self._prompts.build(
+                prompt,
+                images,
+                raw=settings.raw,
+                max_image_tokens=settings.max_image_tokens,
+                tools=options.get("tools"),
+                template_options=settings.template_options,
+                continue_final_message=settings.continue_final_message,
+            )
+        except MemoryError:
+            raise out_of_memory("cpu") from None
+
+    def _count_tokens(self, prompt: PromptInput, images: Images, options: Mapping[str, Any]) -> int:
+        settings = read_settings(options, self._defaults, self._vocab_size)
+        return len(self._build(prompt, images, options, settings).token_ids)
 
     def _check_known(self, token: int) -> None:
         """Some tokenizers have more tokens than their model, and a kernel would read past its table."""

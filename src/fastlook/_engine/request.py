@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from fastlook._engine.answer import Answer, FinishReason, Piece, Timings, TokenLogprob
-from fastlook._engine.settings import Settings
+from fastlook._engine.reply import Reply
 from fastlook._errors import FastlookError
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._runtime.sampler import Scores
@@ -20,9 +20,8 @@ class Request:
     def __init__(
         self,
         sequence: Sequence,
-        settings: Settings,
+        reply: Reply,
         vocabulary: Vocabulary,
-        end_tokens: frozenset[int],
         started: float,
         send: Callable[[Event], None],
         streams: bool,
@@ -30,11 +29,12 @@ class Request:
         self.sequence = sequence
         self.send = send
         self._vocabulary = vocabulary
-        # A grammar that has ended allows nothing more, whatever ignore_eos says.
-        self._end_tokens = frozenset() if settings.ignore_eos and not sequence.grammar else end_tokens
+        self._end_tokens = reply.end_tokens
+        self._format = reply.answer_format
         self._streams = streams
-        self._text = vocabulary.text_stream(settings.stop)
+        self._text = reply.text
         self._pieces: list[str] = []
+        self._thoughts: list[str] = []
         self._logprobs: list[TokenLogprob] = []
         self._logprobs_sent = 0
         self._started = self._first_token_at = started
@@ -53,11 +53,15 @@ class Request:
             sequence.penalties.record(token)
         if sequence.grammar:
             sequence.grammar.accept(token)
+            if not sequence.grammar.binds:
+                sequence.grammar = None
         text = self._text.push(token)
         if self._text.stopped or (sequence.grammar and sequence.grammar.complete):
             return self._finish(text, "stop")
         if len(sequence.tokens) == sequence.limit:
             return self._finish(text, "length")
+        if self._text.thought:
+            self._emit(self._text.take_thought(), is_reasoning=True)
         if text:
             self._emit(text)
         return None
@@ -66,10 +70,12 @@ class Request:
         raw = self._vocabulary.token_bytes(token)
         return TokenLogprob(token, raw.decode(errors="replace"), logprob, tuple(raw), top)
 
-    def _emit(self, text: str) -> None:
-        self._pieces.append(text)
+    def _emit(self, text: str, is_reasoning: bool = False) -> None:
+        (self._thoughts if is_reasoning else self._pieces).append(text)
         if self._streams:
             piece = Piece(text)
+            if is_reasoning:
+                piece.is_reasoning = True
             if self._logprobs:
                 piece.logprobs = tuple(self._logprobs[self._logprobs_sent :])
                 self._logprobs_sent = len(self._logprobs)
@@ -78,10 +84,15 @@ class Request:
     def _finish(self, text: str, reason: FinishReason) -> Answer:
         sequence, now = self.sequence, time.perf_counter()
         text += self._text.finish()
+        if self._text.thought:
+            self._emit(self._text.take_thought(), is_reasoning=True)
         if text or len(self._logprobs) > self._logprobs_sent:
             self._emit(text)
+        text = "".join(self._pieces)
+        if self._format and reason == "stop" and not self._text.stopped:
+            self._format.check_finished(text)
         return Answer(
-            text="".join(self._pieces),
+            text=text,
             token_ids=sequence.tokens[sequence.prompt_length :],
             prompt_tokens=sequence.prompt_length,
             cached_tokens=sequence.reused or 0,
@@ -93,4 +104,5 @@ class Request:
             ),
             logprobs=None if sequence.sampling.logprobs is None else self._logprobs,
             acceptance_rate=sequence.accepted / sequence.drafted if sequence.drafted else None,
+            reasoning="".join(self._thoughts) if self._text.has_thought else None,
         )
