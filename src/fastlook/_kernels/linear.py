@@ -85,6 +85,6 @@ def unpack(launcher: Launcher, matrix: Matrix, space: Tensor) -> Tensor:
     out = space[: matrix.rows * matrix.columns].view(matrix.rows, matrix.columns)
     program = Program.of("unpack.cu", FORMAT=matrix.format, K=matrix.columns, GROUP=matrix.group)
     steps = -(-matrix.columns // matrix.format.step_columns)
-    pieces = matrix.rows * 8 * steps if matrix.format.is_integer else matrix.data.nbytes // 16
+    pieces = matrix.rows * 8 * steps if matrix.format.has_slabs else matrix.data.nbytes // 16
     launcher(Kernel(program, "unpack", 256), (-(-pieces // 256),), matrix.data, matrix.scales, out, pieces)
     return out

@@ -16,15 +16,20 @@ class Format(IntEnum):
     INT8 = 1
     INT4 = 2
     FP8 = 3
+    GROUPED_FP8 = 4  # lies as INT8 does, with a float32 scale in place of each scale and zero
 
     @property
     def step_columns(self) -> int:
         """The columns in 128 bytes of a row."""
-        return (64, 128, 256, 128)[self]
+        return (64, 128, 256, 128, 128)[self]
 
     @property
     def is_integer(self) -> bool:
         return self in (Format.INT8, Format.INT4)
+
+    @property
+    def has_slabs(self) -> bool:
+        return self not in (Format.DENSE, Format.FP8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,14 +37,14 @@ class Matrix:
     format: Format
     rows: int
     columns: int
-    data: Tensor  # slabs of integers, or else row after row
+    data: Tensor  # slabs, or else row after row
     scales: Tensor | None = None  # of whole rows
     group: int = 0  # columns that share a scale; 0 for the whole row
     order: Tensor | None = None  # the input's columns must be gathered in this order
 
     def slices(self, rows: int) -> Iterator["Matrix"]:
         """Views of so many rows at a time, which must be a multiple of 8."""
-        per_entry = 8 if self.format.is_integer else 1
+        per_entry = 8 if self.format.has_slabs else 1
         for start in range(0, self.rows, rows):
             data = self.data[start // per_entry : (start + rows) // per_entry]
             scales = None if self.scales is None else self.scales[start : start + rows]
@@ -50,29 +55,34 @@ def pack(weight: Tensor | IntWeight | Fp8Weight) -> Matrix:
     rows, columns = weight.shape
     if isinstance(weight, Tensor):
         return Matrix(Format.DENSE, rows, columns, weight.contiguous())
-    if isinstance(weight, Fp8Weight):
+    if isinstance(weight, IntWeight):
+        kind, order = Format.INT4 if weight.bits == 4 else Format.INT8, weight.order
+        group = 0 if weight.group_size >= columns else min(weight.group_size, 128)
+        words = torch.stack((weight.scales, weight.zeros), dim=-1)  # four bytes a group
+    elif weight.group_size:
+        kind, order, group = Format.GROUPED_FP8, None, min(weight.group_size, 128)
+        words = weight.scales[..., None].contiguous()
+    else:
         return Matrix(Format.FP8, rows, columns, weight.codes.contiguous(), weight.scales.contiguous())
-    kind = Format.INT4 if weight.bits == 4 else Format.INT8
-    group = 0 if weight.group_size >= columns else min(weight.group_size, 128)
     steps, slabs = -(-columns // kind.step_columns), -(-rows // 16) * 2
-    data = _pack_codes(weight, slabs, steps)
-    pairs = F.pad(torch.stack((weight.scales, weight.zeros), dim=-1), (0, 0, 0, 0, 0, 8 * slabs - rows))
+    data = _pack_codes(weight.codes.view(torch.uint8), 4 if kind == Format.INT4 else 8, slabs, steps)
+    words = F.pad(words, (0, 0, 0, 0, 0, 8 * slabs - rows))
     if not group:
-        return Matrix(kind, rows, columns, data, pairs, order=weight.order)
-    pairs = pairs.repeat_interleave(weight.group_size // group, dim=1)
-    pairs = F.pad(pairs, (0, 0, 0, steps * kind.step_columns // group - pairs.shape[1]))
-    scales = pairs.view(torch.uint8).view(slabs, 8, steps, -1).transpose(1, 2).flatten(2)
-    return Matrix(kind, rows, columns, torch.cat((data, scales), dim=2), group=group, order=weight.order)
+        return Matrix(kind, rows, columns, data, words, order=order)
+    words = words.repeat_interleave(weight.group_size // group, dim=1)
+    words = F.pad(words, (0, 0, 0, steps * kind.step_columns // group - words.shape[1]))
+    scales = words.view(torch.uint8).view(slabs, 8, steps, -1).transpose(1, 2).flatten(2)
+    return Matrix(kind, rows, columns, torch.cat((data, scales), dim=2), group=group, order=order)
 
 
-def _pack_codes(weight: IntWeight, slabs: int, steps: int) -> Tensor:
+def _pack_codes(codes: Tensor, bits: int, slabs: int, steps: int) -> Tensor:
     """uint8 [slabs, steps, 1024], padded with zeros."""
-    rows, width = weight.codes.shape
-    codes = F.pad(weight.codes, (0, 128 * steps - width, 0, 8 * slabs - rows))
-    if weight.bits == 4:  # within an octet, even columns come first, so one mask takes a pair of neighbours
+    rows, width = codes.shape
+    codes = F.pad(codes, (0, 128 * steps - width, 0, 8 * slabs - rows))
+    if bits == 4:  # within an octet, even columns come first, so one mask takes a pair of neighbours
         early, late = codes.unflatten(1, (-1, 2, 2)).unbind(-1)
         codes = torch.cat((early & 15 | late << 4, early >> 4 | late & 240), dim=-1)
     # Within a segment, [octet, lane] becomes [lane, octet]: each of four lanes loads its share at once.
-    codes = codes.reshape(slabs, 8, steps, 2, -1, 4, weight.bits).permute(0, 2, 1, 3, 5, 4, 6).contiguous()
+    codes = codes.reshape(slabs, 8, steps, 2, -1, 4, bits).permute(0, 2, 1, 3, 5, 4, 6).contiguous()
     codes[:, :, 1::2] = codes[:, :, 1::2].flip(3)
     return codes.flatten(2)

@@ -46,7 +46,7 @@ class Tiling(NamedTuple):
         """The size of `Shared` in linear.cu."""
         step = problem.format.step_columns
         groups = step // (problem.group or step)
-        stage = 2048 + problem.format.is_integer * 64 * groups
+        stage = 2048 + problem.format.has_slabs * 64 * groups
         warp = self.stages * stage + 64 * (problem.rows if self.splits == 1 else 1)
         row = -(-problem.steps // self.splits) * (2 * step + self.integer * 8 * groups) + 64 + 128
         return self.warps_n * self.warps_k * warp + self.staged * problem.rows * row + 16

@@ -63,7 +63,7 @@ class CudaOps(CudaAttention):
     # Building blocks
 
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
-        if isinstance(weight, Fp8Weight) and not self._matmuls.has_fp8_cores:
+        if isinstance(weight, Fp8Weight) and not weight.group_size and not self._matmuls.has_fp8_cores:
             warnings.warn(_NO_FP8_CORES, FastlookWarning, stacklevel=1)
         return Linear(pack(weight), bias)
 
@@ -120,7 +120,7 @@ class CudaOps(CudaAttention):
             if spec.rotation is None or _turns_in_tiles(spec.rotation.attention, spec.rotation.table):
                 return matmuls.few_rows(x, linear, spec)
             return self.epilogue(matmuls.few_rows(x, linear, LinearSpec(spec.norm)), spec)
-        if spec.logits and linear.weight.format.is_integer:
+        if spec.logits and linear.weight.format.has_slabs:
             return matmuls.many_logits(x, linear, spec.norm)
         if residual is not None and linear.bias is None and not matmuls.runs_in_fp8(linear.weight):
             x, dense = matmuls.dense_operands(x, linear.weight, spec.norm)

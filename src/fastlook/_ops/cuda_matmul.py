@@ -15,9 +15,9 @@ from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
 
 _PASS_ROWS = ROW_BUCKETS[-1]
-# Two passes over integer weights take less time than unpacking them.
+# Two passes over slabs take less time than unpacking them.
 _MOST_FUSED_ROWS = {Format.DENSE: 8, Format.FP8: _PASS_ROWS} | dict.fromkeys(
-    (Format.INT8, Format.INT4), 2 * _PASS_ROWS
+    (Format.INT8, Format.INT4, Format.GROUPED_FP8), 2 * _PASS_ROWS
 )
 
 

@@ -48,8 +48,9 @@ def stack_rows(parts: Sequence[Weight]) -> Weight:
     if len(dense) == len(parts):
         return stack_dense(dense)
     fp8 = [part for part in parts if isinstance(part, Fp8Weight)]
-    if len(fp8) == len(parts):
-        return Fp8Weight(torch.cat([part.codes for part in fp8]), torch.cat([part.scales for part in fp8]))
+    if len(fp8) == len(parts) and len({part.group_size for part in fp8}) == 1:
+        codes, scales = torch.cat([part.codes for part in fp8]), torch.cat([part.scales for part in fp8])
+        return Fp8Weight(codes, scales, fp8[0].group_size)
     ints = [part for part in parts if isinstance(part, IntWeight)]
     if len(ints) == len(parts) and all(_same_layout(ints[0], part) for part in ints):
         return replace(

@@ -21,7 +21,7 @@ def take_rows(weight: Weight, span: slice, device: torch.device, dtype: torch.dt
         return _copy(weight[span], device, dtype)
     codes, scales = _copy(weight.codes[span]), _copy(weight.scales[span])
     if isinstance(weight, Fp8Weight):
-        return Fp8Weight(codes, scales)
+        return Fp8Weight(codes, scales, weight.group_size)
     return replace(weight, codes=codes, scales=scales, zeros=_copy(weight.zeros[span]))
 
 
@@ -29,20 +29,33 @@ def take_columns(name: str, weight: Weight, span: slice, device: torch.device, d
     if isinstance(weight, Tensor):
         return _copy(weight[:, span], device, dtype)
     if isinstance(weight, Fp8Weight):
-        return Fp8Weight(_copy(weight.codes[:, span]), weight.scales)
+        if not weight.group_size:
+            return Fp8Weight(_copy(weight.codes[:, span]), weight.scales)
+        group = math.gcd(span.stop - span.start, weight.group_size)
+        if not is_group_size(group):
+            raise _uneven(name, span)
+        return Fp8Weight(_copy(weight.codes[:, span]), weight.scales[:, _groups(weight, span, group)], group)
     if weight.order is not None:
         raise LoadError(
             f"{name} is quantized in activation order (desc_act), so its groups cannot be split among "
             "ranks. Load the unquantized model with quantize=, or use tensor_parallel=1."
         )
     width, per_byte = span.stop - span.start, 8 // weight.bits
-    # Where a shard ends inside a group, smaller groups repeat its scale. The matrix stays the same.
     group = width if weight.group_size >= weight.shape[1] else math.gcd(width, weight.group_size)
     if width % per_byte or not (group == width or is_group_size(group)):
-        raise LoadError(
-            f"A rank's {width} columns of {name} do not hold whole groups of 32, 64 or 128 weights. "
-            'Use another tensor_parallel, or quantize="int8".'
-        )
-    groups = torch.arange(span.start, span.stop, group, device=weight.codes.device) // weight.group_size
+        raise _uneven(name, span)
+    groups = _groups(weight, span, group)
     codes = _copy(weight.codes[:, span.start // per_byte : span.stop // per_byte])
     return IntWeight(codes, weight.scales[:, groups], weight.zeros[:, groups], weight.bits, group)
+
+
+def _groups(weight: IntWeight | Fp8Weight, span: slice, size: int) -> Tensor:
+    """Where a shard ends inside a group, smaller groups repeat its scale. The matrix stays the same."""
+    return torch.arange(span.start, span.stop, size, device=weight.codes.device) // weight.group_size
+
+
+def _uneven(name: str, span: slice) -> LoadError:
+    return LoadError(
+        f"A rank's {span.stop - span.start} columns of {name} do not hold whole groups of 32, 64 or 128 "
+        'weights. Use another tensor_parallel, or quantize="int8".'
+    )

@@ -37,17 +37,20 @@ class IntWeight:
 
 @dataclass(frozen=True, eq=False)
 class Fp8Weight:
-    """A matrix whose entries are code * scale, with one scale per row."""
+    """A matrix whose entries are code * scale, with one scale per row or per group of a row's columns."""
 
     codes: Tensor  # float8_e4m3fn [rows, columns]
-    scales: Tensor  # float32 [rows]
+    scales: Tensor  # float32 [rows], or [rows, groups]; the last group may be short
+    group_size: int = 0  # 32, 64, a multiple of 128, or 0 for one scale a row
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], self.codes.shape[1]
 
     def dequantize(self) -> Tensor:
-        return self.codes.float() * self.scales[:, None]
+        if not self.group_size:
+            return self.codes.float() * self.scales[:, None]
+        return self.codes.float() * self.scales.repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
 
 
 Weight = Tensor | IntWeight | Fp8Weight

@@ -47,7 +47,8 @@ def describe(weight: Weight) -> tuple[Layout, tuple[Tensor, ...]]:
         layout = Layout(f"int{weight.bits}", rows, columns, min(weight.group_size, columns))
         return layout, (weight.codes, weight.scales.to(torch.float16), weight.zeros.to(torch.float16))
     if isinstance(weight, Fp8Weight):
-        return Layout("fp8", rows, columns, columns), (weight.codes, weight.scales.float())
+        layout = Layout("fp8", rows, columns, min(weight.group_size or columns, columns))
+        return layout, (weight.codes, weight.scales.float())
     return Layout(KINDS[weight.dtype], rows, columns, columns), (weight,)
 
 
@@ -99,7 +100,7 @@ class MatrixReader:
 
     def scale(self, row: Value, group: Value) -> Value | None:
         if self._layout.format == "fp8":
-            return (self._scales[row] * _FP8_AS_HALF).repeat(self._lanes)
+            return (self._scales[row * self._layout.groups + group] * _FP8_AS_HALF).repeat(self._lanes)
         return self._of_group(self._scales, row, group)
 
     def zero(self, row: Value, group: Value) -> Value | None:

@@ -94,18 +94,18 @@ struct alignas(16) Activations {
           if (LOOKS_AHEAD) ahead.runs[run] = load(x, rows, row, octet_of_run(next_step, run));
 #pragma unroll
           for (int i = 0; i < 2; i++) {
-            mma(HAS_ZEROS ? dot[tile] : totals.sums[tile], a[i], word(b, 2 * i), word(b, 2 * i + 1));
+            mma(HAS_SLABS ? dot[tile] : totals.sums[tile], a[i], word(b, 2 * i), word(b, 2 * i + 1));
             if (HAS_ZEROS) mma(x_sum[tile], {ONES, ONES, ONES, ONES}, word(b, 2 * i), word(b, 2 * i + 1));
           }
         }
       }
-      if (HAS_ZEROS)
+      if (HAS_SLABS)
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-          const float2 scale_zero = half_pair_to_floats(weights.scales[i / 2].at[group]);
+          const float2 scale_zero = scale_and_zero(weights.scales[i / 2].at[group]);
 #pragma unroll
           for (int tile = 0; tile < ROW_TILES; tile++)
-            totals.sums[tile][i] += scale_zero.x * (dot[tile][i] - (scale_zero.y + CODE_OFFSET) * x_sum[tile][i]);
+            totals.sums[tile][i] += scale_zero.x * (HAS_ZEROS ? dot[tile][i] - (scale_zero.y + CODE_OFFSET) * x_sum[tile][i] : dot[tile][i]);
         }
     }
   }

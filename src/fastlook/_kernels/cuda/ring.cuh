@@ -29,7 +29,7 @@ struct Reader {
   INLINE void fetch(Stage& stage) {
     const unsigned lane = threadIdx.x % 32;
     if (const Place place = Place::of(warp, fetched++); place.exists()) {
-#if FORMAT == 1 || FORMAT == 2
+#if HAS_SLABS
 #pragma unroll
       for (int half = 0; half < 2; half++) {
         uint4* to = (uint4*)&stage.halves[half] + lane;

@@ -44,7 +44,7 @@ struct Fragment {
     for (int half = 0; half < 2; half++) {
 #pragma unroll
       for (int segment = 0; segment < 2; segment++) bytes[segment][half] = stage.halves[half].pieces[row][swizzled(row, segment * 4 + threadIdx.x % 4)];
-#if FORMAT == 1 || FORMAT == 2
+#if HAS_SLABS
       scales[half] = stage.halves[half].scales[row];
 #endif
     }

@@ -7,16 +7,16 @@ extern "C" __global__ void unpack(const Byte* weights, const unsigned* scales, E
   const int piece = blockIdx.x * blockDim.x + threadIdx.x;
   const int row = min(piece, pieces - 1) / (ROW_BYTES / 16), within = piece % (ROW_BYTES / 16);
   float2 scale_zero[OCTETS];
-#if FORMAT == 1 || FORMAT == 2
+#if HAS_SLABS
   const Slab& slab = *(const Slab*)(weights + (Offset)(row / 8 * STEPS + within / 8) * SLAB_BYTES);
   const uint4 bytes = slab.pieces[row % 8][swizzled(row, within % 8)];
 #pragma unroll
   for (int octet = 0; octet < OCTETS; octet++)
-    scale_zero[octet] = half_pair_to_floats(GROUP ? slab.scales[row % 8].at[(within / 4 % 2 * SEGMENT_COLUMNS + octet * 32) / SPAN] : scales[row]);
+    scale_zero[octet] = scale_and_zero(GROUP ? slab.scales[row % 8].at[(within / 4 % 2 * SEGMENT_COLUMNS + octet * 32) / SPAN] : scales[row]);
 #else
   const uint4 bytes = ((const uint4*)weights)[min(piece, pieces - 1)];
 #pragma unroll
-  for (int octet = 0; octet < OCTETS; octet++) scale_zero[octet] = {__uint_as_float(scales[row]), -CODE_OFFSET};
+  for (int octet = 0; octet < OCTETS; octet++) scale_zero[octet] = scale_and_zero(scales[row]);
 #endif
   wait_for_earlier_kernels();
 #pragma unroll

@@ -3,28 +3,29 @@
 #pragma once
 #include <common.cuh>
 
-enum { DENSE, INT8, INT4, FP8 };
+enum { DENSE, INT8, INT4, FP8, GROUPED_FP8 };
+#define HAS_SLABS (FORMAT == 1 || FORMAT == 2 || FORMAT == 4)
 
 // A row is a run of 64-byte segments. Four lanes take 16 bytes of one each, which hold OCTETS runs of
 // eight columns. A step is two segments.
 constexpr bool HAS_ZEROS = FORMAT == INT8 || FORMAT == INT4;
 constexpr int OCTETS = FORMAT == DENSE ? 1 : FORMAT == INT4 ? 4 : 2;
 constexpr int SEGMENT_COLUMNS = 32 * OCTETS, STEP_COLUMNS = 2 * SEGMENT_COLUMNS;
-constexpr int STEPS = ceil_div(K, STEP_COLUMNS), ROW_BYTES = HAS_ZEROS ? STEPS * 128 : K * 2 / OCTETS;
+constexpr int STEPS = ceil_div(K, STEP_COLUMNS), ROW_BYTES = HAS_SLABS ? STEPS * 128 : K * 2 / OCTETS;
 constexpr int SPAN = GROUP ? GROUP : STEP_COLUMNS, STEP_GROUPS = STEP_COLUMNS / SPAN;
 
 // Odd rows have their segments swapped, against bank conflicts.
 INLINE unsigned swizzled(unsigned row, unsigned piece) { return piece ^ row % 2 * 4; }
 
 struct alignas(4 * (STEP_GROUPS < 4 ? STEP_GROUPS : 4)) RowScales {
-  unsigned at[STEP_GROUPS];  // a scale and a zero, in fp16
+  unsigned at[STEP_GROUPS];  // see `scale_and_zero`
 };
 
-// One step of eight rows. Integer matrices are stored as [rows / 8][STEPS] of these, and the others row after
-// row. Scales that serve a whole row are stored apart.
+// One step of eight rows. A matrix with HAS_SLABS is stored as [rows / 8][STEPS] of these, and the others row
+// after row. Scales that serve a whole row are stored apart.
 struct Slab {
   uint4 pieces[8][8];
-#if FORMAT == 1 || FORMAT == 2
+#if HAS_SLABS
   RowScales scales[8];
 #endif
 };
@@ -34,7 +35,10 @@ constexpr int SLAB_BYTES = GROUP ? sizeof(Slab) : 1024;
 constexpr float CODE_OFFSET = !BF16 ? 1024 : FORMAT == INT4 ? 128 : -128;
 constexpr unsigned ONES = BF16 ? 0x3f803f80 : 0x3c003c00;
 
-// An octet's first column in its segment. Integers are ordered so that the lanes' octets share a group.
+// Integers store the two in fp16. fp8 stores a float32 scale, and its zero here only cancels CODE_OFFSET.
+INLINE float2 scale_and_zero(unsigned stored) { return HAS_ZEROS ? half_pair_to_floats(stored) : float2{__uint_as_float(stored), -CODE_OFFSET}; }
+
+// An octet's first column in its segment. Slabs are ordered so that the lanes' octets share a group.
 INLINE int octet_column(int quad_lane, int octet) {
   return FORMAT == FP8 ? quad_lane * 16 + octet * 8 : octet * 32 + quad_lane * 8;
 }
@@ -44,7 +48,7 @@ INLINE unsigned decode(const uint4& bytes, int octet, int pair) {
   if (FORMAT == DENSE) return word(bytes, pair);
   if (FORMAT == INT4) return mask_and_flip(word(bytes, octet) >> 4 * pair, 0x000f000f, BF16 ? 0x43004300 : 0x64006400);
   const unsigned four = word(bytes, 2 * octet + pair / 2);
-  if (FORMAT == FP8) {
+  if (FORMAT == FP8 || FORMAT == GROUPED_FP8) {
     const unsigned extended = pick_bytes(four, 0, pair % 2 ? 0xb3a2 : 0x9180);
     const unsigned tiny = BF16 ? extended << 4 & 0x87f087f0 : extended << 7 & 0xbf80bf80;
     return pair_fma(tiny, BF16 ? 0x7b807b80 : 0x5c005c00, 0);  // times 2 ^ (the difference of exponent biases)
