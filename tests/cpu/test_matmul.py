@@ -20,6 +20,9 @@ def make_weight(kind, group, rows, columns, dtype, ordered=False):
     dense = (torch.randn(rows, columns) + 0.5) * torch.linspace(0.5, 2, columns) / columns**0.5
     if kind == "dense":
         return dense.to(dtype)
+    if kind == "fp8" and group:
+        codes, scales = make_weight(kind, None, rows, columns, dtype).codes, torch.rand(rows, -(-columns // group))
+        return Fp8Weight(codes, (0.5 + scales) / 100 / columns**0.5, group)
     weight = make_quantizer(Scheme(kind, group))(dense)
     if kind == "fp8":
         return weight
@@ -54,6 +57,8 @@ def both(ops, weight, biased=True):
         ("int4", 128, (19, 48), False, FP32, "native"),
         ("fp8", None, (19, 576), False, BF16, "native"),
         ("fp8", None, (19, 41), False, FP32, "plain"),
+        ("fp8", 128, (19, 576), False, BF16, "native"),
+        ("fp8", 32, (19, 73), False, FP32, "plain"),
     ],
 )
 def test_a_product_matches_the_dequantized_one(kind, group, shape, ordered, dtype, level):

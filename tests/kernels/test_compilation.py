@@ -32,6 +32,7 @@ PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogu
     (Matrix(Format.INT4, 4096, 14336, None, group=32), 16, Epilogue.ADD, False),
     (Matrix(Format.INT8, 6144, 4096, None), 8, Epilogue.STORE, True),
     (Matrix(Format.FP8, 32064, 4096, None), 4, Epilogue.LOGITS, True),
+    (Matrix(Format.GROUPED_FP8, 4096, 14336, None, group=128), 1, Epilogue.ADD, False),
 ]
 
 
@@ -46,7 +47,7 @@ def test_every_source_compiles(card):
     kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, 16, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
-    programs += [Program.of("unpack.cu", FORMAT=Format.INT4, K=4096, GROUP=128)]
+    programs += [Program.of("unpack.cu", FORMAT=kind, K=4096, GROUP=128) for kind in (Format.INT4, Format.GROUPED_FP8)]
     if flash.serves(card, 128):
         programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
         programs += [flash._kernel(8, 2, 512, True).program]
@@ -59,7 +60,8 @@ def test_every_source_compiles(card):
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_every_product_has_a_tiling_that_fits(card):
-    for kind, group in ((Format.DENSE, 0), (Format.INT8, 0), (Format.INT4, 32), (Format.INT4, 128)):
+    grouped = (Format.INT4, 32), (Format.INT4, 128), (Format.GROUPED_FP8, 128)
+    for kind, group in ((Format.DENSE, 0), (Format.INT8, 0), *grouped):
         for features, columns in ((48, 16), (960, 576), (4096, 14336), (57344, 8192), (152064, 3584)):
             for rows, norm in product(ROW_BUCKETS, (False, True)):
                 problem = Problem(kind, features, columns, group, rows, norm)
@@ -71,7 +73,7 @@ def test_every_product_has_a_tiling_that_fits(card):
 
 @pytest.mark.parametrize(
     ("kind", "group", "rows"),
-    [(Format.FP8, 0, 1)]
+    [(Format.FP8, 0, 1), (Format.GROUPED_FP8, 128, 1)]
     + [
         (*kind, rows)
         for kind in ((Format.INT4, 64), (Format.INT4, 128), (Format.INT8, 0))

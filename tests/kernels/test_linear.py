@@ -10,14 +10,17 @@ gpu = pytest.mark.gpu
 
 
 def random_weight(kind, rows, columns, dtype):
-    """`kind` is dense, fp8, or int<bits>/<group>[/shuffled]."""
+    """`kind` is dense, fp8[/<group>], or int<bits>/<group>[/shuffled]."""
     if kind == "dense":
         return (torch.randn(rows, columns) / columns**0.5).to(dtype)
     row_scales = (0.5 + torch.rand(rows)) / columns**0.5
-    if kind == "fp8":
-        return Fp8Weight(
-            (torch.randn(rows, columns) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn), row_scales / 16
-        )
+    if kind.startswith("fp8"):
+        codes = (torch.randn(rows, columns) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn)
+        if kind == "fp8":
+            return Fp8Weight(codes, row_scales / 16)
+        group = int(kind.removeprefix("fp8/"))
+        scales = row_scales[:, None] / 16 * (0.5 + torch.rand(rows, -(-columns // group)))
+        return Fp8Weight(codes, scales, group)
     bits, group, *shuffled = kind.removeprefix("int").split("/")
     bits, group = int(bits), int(group) or columns
     shape = (rows, -(-columns // group))
@@ -68,6 +71,9 @@ CASES = [
     ("int8/32", FP16, 12, 48, 208),
     ("fp8", BF16, 1, 48, 1040),
     ("fp8", FP16, 4, 48, 576),
+    ("fp8/128", BF16, 1, 176, 1168),
+    ("fp8/64", FP16, 12, 48, 208),
+    ("fp8/256", BF16, 70, 48, 576),
     ("dense", BF16, 40, 48, 64),
     ("int4/128/shuffled", FP16, 40, 48, 576),
     ("int4/128/shuffled", FP16, 70, 48, 576),
@@ -89,6 +95,18 @@ CASES += [
         (20, 3584, 18944),
         (30, 2976, 960),
         (77, 576, 1536),
+    )
+]
+CASES += [  # Qwen3-VL-32B's matrices
+    pytest.param("fp8/128", dtype, rows, features, columns, marks=gpu)
+    for dtype, rows, features, columns in (
+        (BF16, 1, 10240, 5120),
+        (BF16, 1, 51200, 5120),
+        (BF16, 1, 5120, 25600),
+        (FP16, 5, 5120, 8192),
+        (BF16, 20, 5120, 25600),
+        (BF16, 40, 10240, 5120),
+        (BF16, 300, 5120, 8192),
     )
 ]
 
@@ -133,7 +151,7 @@ def test_the_whole_mlp(fast_ops, kind, rows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "vocab_size"), [("dense", 201), ("int4/128", 203), ("int8/0", 301), ("fp8", 210)]
+    ("kind", "vocab_size"), [("dense", 201), ("int4/128", 203), ("int8/0", 301), ("fp8", 210), ("fp8/128", 203)]
 )
 @pytest.mark.parametrize("rows", [2, 65])
 def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size, rows):
@@ -153,6 +171,7 @@ def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size, rows):
     [
         ("dense", BF16, 64, 32, False, [(37, 1)]),
         ("int4/128", FP16, 32, 16, False, [(15, 3), (4, 1)]),
+        ("fp8/128", BF16, 32, 16, False, [(15, 3)]),
         ("dense", BF16, 128, 64, True, [(15, 2)]),
         ("dense", FP16, 80, 40, False, [(3, 40)]),
         ("int8/0", BF16, 256, 128, True, [(0, 66)]),
@@ -189,7 +208,7 @@ def test_qkv_is_rotated_and_cached(fast_ops, kind, dtype, head_dim, pairs, qk_no
         assert_rounds_to(actual, expected, dtype)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("int4/64", BF16), ("int8/128", BF16), ("fp8", FP16)])
+@pytest.mark.parametrize(("kind", "dtype"), [("int4/64", BF16), ("int8/128", BF16), ("fp8", FP16), ("fp8/32", BF16)])
 def test_unpacking_rounds_each_weight_once(fast_ops, kind, dtype):
     ops = fast_ops(dtype)
     fast, plain = both_linears(ops, kind, 27, 592, biased=False)

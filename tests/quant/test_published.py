@@ -131,7 +131,9 @@ TWO_GROUPS = W4A16["config_groups"] | {"group_1": {"weights": {"num_bits": 8}}}
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         ({"load_in_8bit": True}, "bitsandbytes"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "with fp8"),
+        ({"quant_method": "fp8"}, "blocks of no stated size"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 16]}, "blocks of .128, 16"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "gptq", "bits": 3}, "3-bit GPTQ"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 16}, "groups of 16"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "marlin"),
@@ -141,7 +143,7 @@ TWO_GROUPS = W4A16["config_groups"] | {"group_1": {"weights": {"num_bits": 8}}}
         (compressed("int-quantized", {"num_bits": 8}, num_bits=8), "w8a8"),
         (compressed(inputs={"num_bits": 8}, num_bits=4, group_size=128), "w4a8"),
         (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
-        (compressed("float-quantized", type="float", strategy="block"), "per block"),
+        (compressed("float-quantized", type="float", strategy="group"), "per group"),
         (compressed(num_bits=2, group_size=128), "2-bit"),
         (W4A16 | {"config_groups": TWO_GROUPS}, "several"),
         (W4A16 | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
@@ -161,6 +163,7 @@ def test_real_configs():
     for name in ("Qwen2-VL-2B-Instruct-AWQ", "Qwen-7B-Chat-Int4", "Qwen3-0.6B-W4A16"):
         assert scheme(name) == Scheme("int4", 128)
     assert scheme("Llama-4-Scout-17B-16E-Instruct-FP8-dynamic") == Scheme("fp8")
+    assert str(scheme("Qwen3-VL-32B-Thinking-FP8")) == "fp8 (groups of 128)"
     with pytest.raises(LoadError, match="3-bit GPTQ"):
         scheme("Genz-70b-GPTQ")
 

@@ -1,6 +1,6 @@
 """How a decoder's matrices are stored. Free of torch, so that flags are checked before anything loads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from fastlook._errors import InputError
@@ -28,6 +28,7 @@ class Scheme:
 
     kind: Kind
     group_size: int | None = None
+    stored: bool = field(default=False, compare=False)  # fp8 in groups can be read, but not asked for
 
     def __post_init__(self) -> None:
         if self.kind not in get_args(Kind):
@@ -40,7 +41,7 @@ class Scheme:
                 f"not {self.group_size!r}.",
                 "group_size",
             )
-        if self.kind == "fp8" and self.group_size != WHOLE_ROW:
+        if self.kind == "fp8" and self.group_size != WHOLE_ROW and not self.stored:
             raise InputError("fp8 has one scale a row. Leave the group size out.", "group_size")
 
     def __str__(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 
 from fastlook._checkpoint.quantized.awq import AwqSource
 from fastlook._checkpoint.quantized.compressed import open_compressed
+from fastlook._checkpoint.quantized.fp8_blocks import open_fp8
 from fastlook._checkpoint.quantized.gptq import GptqSource
 from fastlook._checkpoint.quantized.packed import PackedSource, Settings, unsupported
 from fastlook._checkpoint.quantized.saved import SavedSource
@@ -19,6 +20,7 @@ _FORMATS: dict[str, Callable[[StoredSource, Settings], PackedSource]] = {
     "fastlook": SavedSource,
     "awq": AwqSource,
     "gptq": GptqSource,
+    "fp8": open_fp8,
     "compressed-tensors": open_compressed,
 }
 _SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of early releases

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastlook._checkpoint.quantized.fp8_blocks import Fp8BlockSource
 from fastlook._checkpoint.quantized.packed import PackedSource, Settings, integer_scheme, unsupported
 from fastlook._checkpoint.sources import StoredSource
 from fastlook._quant.scheme import WHOLE_ROW, Scheme
@@ -35,6 +36,8 @@ def _open_group(source: StoredSource, group: Settings, default_layout: str | Non
         # Activation scales are not read: fastlook scales each row of activations as it comes.
         if symmetric and strategy in ("tensor", "channel"):
             return _Fp8Source(source, Scheme("fp8"))
+        if symmetric and strategy == "block":
+            return Fp8BlockSource(source, weights.get("block_structure"), "weight_scale")
     elif kind == "int" and layout == "pack-quantized" and not inputs and strategy in ("group", "channel"):
         scheme = integer_scheme(source, _NAME, bits, group_size if strategy == "group" else WHOLE_ROW)
         return _IntSource(source, scheme, symmetric)

@@ -38,10 +38,15 @@ class PackedSource(WeightSource):
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         if self._is_packed(name):
             return self.read(name.removesuffix(".weight"), *shape, device)
-        return self.source.tensor(name, shape, device, dtype)
+        return self.tensor(name, shape, device, dtype)
 
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
         if not self._is_packed(name):
+            if self.source.stored(name).dtype == torch.float8_e4m3fn:
+                raise LoadError(
+                    f"Tensor {name!r} of {self.source.label} holds fp8 codes, but has no {self.marker}. "
+                    "Check that the weights and config.json belong to the same model."
+                )
             return self.source.tensor(name, shape, device, dtype)
         if len(shape) != 2:
             raise unsupported(self.source, f"{name!r} packed, which is no matrix")
@@ -108,6 +113,6 @@ def integer_scheme(source: StoredSource, method: str, bits: Any, group_size: Any
 def unsupported(source: StoredSource, what: str) -> LoadError:
     return LoadError(
         f"{source.label} is quantized with {what}, which fastlook cannot read. "
-        "It reads AWQ (4-bit gemm), GPTQ (4 and 8 bits) and compressed-tensors (w4a16, w8a16, fp8). "
-        "Use one of those, or load the unquantized model with quantize='int4' (--quantize int4)."
+        "It reads AWQ (4-bit gemm), GPTQ (4 and 8 bits), fp8 in blocks and compressed-tensors (w4a16, "
+        "w8a16, fp8). Use one of those, or load the unquantized model with quantize='int4' (--quantize int4)."
     )
