@@ -21,7 +21,10 @@ def make_weight(kind, group, rows, columns, dtype, ordered=False):
     if kind == "dense":
         return dense.to(dtype)
     if kind == "fp8" and group:
-        codes, scales = make_weight(kind, None, rows, columns, dtype).codes, torch.rand(rows, -(-columns // group))
+        codes, scales = (
+            make_weight(kind, None, rows, columns, dtype).codes,
+            torch.rand(rows, -(-columns // group)),
+        )
         return Fp8Weight(codes, (0.5 + scales) / 100 / columns**0.5, group)
     weight = make_quantizer(Scheme(kind, group))(dense)
     if kind == "fp8":

@@ -47,7 +47,9 @@ def test_every_source_compiles(card):
     kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, 16, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
-    programs += [Program.of("unpack.cu", FORMAT=kind, K=4096, GROUP=128) for kind in (Format.INT4, Format.GROUPED_FP8)]
+    programs += [
+        Program.of("unpack.cu", FORMAT=kind, K=4096, GROUP=128) for kind in (Format.INT4, Format.GROUPED_FP8)
+    ]
     if flash.serves(card, 128):
         programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
         programs += [flash._kernel(8, 2, 512, True).program]

@@ -151,7 +151,8 @@ def test_the_whole_mlp(fast_ops, kind, rows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "vocab_size"), [("dense", 201), ("int4/128", 203), ("int8/0", 301), ("fp8", 210), ("fp8/128", 203)]
+    ("kind", "vocab_size"),
+    [("dense", 201), ("int4/128", 203), ("int8/0", 301), ("fp8", 210), ("fp8/128", 203)],
 )
 @pytest.mark.parametrize("rows", [2, 65])
 def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size, rows):
@@ -208,7 +209,9 @@ def test_qkv_is_rotated_and_cached(fast_ops, kind, dtype, head_dim, pairs, qk_no
         assert_rounds_to(actual, expected, dtype)
 
 
-@pytest.mark.parametrize(("kind", "dtype"), [("int4/64", BF16), ("int8/128", BF16), ("fp8", FP16), ("fp8/32", BF16)])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("int4/64", BF16), ("int8/128", BF16), ("fp8", FP16), ("fp8/32", BF16)]
+)
 def test_unpacking_rounds_each_weight_once(fast_ops, kind, dtype):
     ops = fast_ops(dtype)
     fast, plain = both_linears(ops, kind, 27, 592, biased=False)
