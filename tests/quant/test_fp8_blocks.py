@@ -79,6 +79,20 @@ def test_a_layer_with_short_last_blocks_keeps_its_stored_values(settings, name):
     assert pack(weight).data.nbytes == opened(tensors, settings)[1].matrix_bytes(144, 384)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("hidden", "width"), [(256, 256), (512, 256), (320, 96)])
+def test_fused_experts_are_read_as_tall_matrices(hidden, width, transposed):
+    tensors, expected = {}, {}
+    for name, shape in ("experts.gate_up_proj", (2 * width, hidden)), ("experts.down_proj", (hidden, width)):
+        codes, scales, dense = map(torch.stack, zip(*map(in_blocks, torch.randn(3, *shape)), strict=True))
+        tensors[name], tensors[f"{name}_scale_inv"] = (codes.mT, scales.mT) if transposed else (codes, scales)
+        expected[name] = dense.flatten(0, 1)
+    source, _ = opened(tensors, QWEN)
+    for name, dense in expected.items():
+        assert source.has(f"{name}.weight") and not source.has(name)
+        assert torch.equal(source.matrix(f"{name}.weight", dense.shape, CPU, torch.half).dequantize(), dense)
+
+
 def test_stacks_and_shards_may_end_inside_a_block():
     (first, top), (second, bottom) = random_layer(160, 384), random_layer(160, 384)
     whole, dense = stack_rows([first, second]), torch.cat((top, bottom))
