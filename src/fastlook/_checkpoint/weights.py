@@ -28,6 +28,10 @@ class WeightSource(ABC):
         """Called with each of its matrices that is quantized while the model loads."""
         return quantizer(matrix)
 
+    def has_own_head(self) -> bool:
+        """Whether a stored `lm_head` differs from the embeddings. Many tied models store a mere copy."""
+        return False
+
 
 @dataclass(frozen=True)
 class Weights:
