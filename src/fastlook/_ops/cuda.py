@@ -16,7 +16,9 @@ from fastlook._kernels.packing import Matrix, pack
 from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.cuda_attention import CudaAttention
+from fastlook._ops.cuda_experts import Mixtures
 from fastlook._ops.cuda_matmul import Matmuls
+from fastlook._ops.experts import Mixture
 from fastlook._ops.types import Activation, Attention, Batch, Filter, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Fp8Weight, Weight
 
@@ -31,6 +33,7 @@ class CudaOps(CudaAttention):
     reads_host_memory = True
     replays = True
     rounds_int4_head = True
+    routes_on_device = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
         if launcher is None:
@@ -38,6 +41,7 @@ class CudaOps(CudaAttention):
             launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
         super().__init__(device, dtype, launcher)
         self._matmuls = Matmuls(launcher)
+        self._mixtures = Mixtures(launcher)
         self._taps: dict[tuple[int, int, Filter], Tensor] = {}
 
     def compile_kernels(self, warm_up: Callable[..., None]) -> None:
@@ -159,6 +163,9 @@ class CudaOps(CudaAttention):
         if matmuls.fuses(x, gate_up) or not matmuls.runs_in_fp8(down.weight):
             return super().mlp(x, gate_up, down, spec, residual)
         return residual.add_(matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate))
+
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+        return self._mixtures.run(self, x, mixture, norm, residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         for_each(self.launcher, "mask_logits", logits.numel(), logits, logits.shape[1], allowed)

@@ -106,7 +106,7 @@ inline bool __any_sync(unsigned, bool value) {
 }
 inline void __syncwarp() { emulator::pause(emulator::AT_WARP_BARRIER); }
 inline void __syncthreads() { emulator::pause(emulator::AT_BLOCK_BARRIER); }
-inline void atomicAdd(unsigned* to, unsigned value) { *to += value; }
+inline unsigned atomicAdd(unsigned* to, unsigned value) { return (*to += value) - value; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __fdividef(float a, float b) { return a / b; }

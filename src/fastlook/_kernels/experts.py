@@ -1,0 +1,126 @@
+"""Plans the kernels of a mixture of experts: routing.cu, expert_rows.cu and expert_groups.cu."""
+
+from enum import IntEnum
+from typing import NamedTuple
+
+from fastlook._kernels.compiler import Program
+from fastlook._kernels.launcher import Card, Kernel
+from fastlook._kernels.packing import Format
+from fastlook._kernels.rowwise import ACTIVATIONS
+
+MOST_TOP = 31  # a warp holds a row's slots
+ROUTING_THREADS, ROUTER_FEATURES = 256, 4
+_RESERVED_PER_BLOCK = 1024
+
+
+class Shared(IntEnum):
+    NONE = 0
+    AS_SLOT = 1
+    APART = 2
+
+
+class Stack(NamedTuple):
+    """One expert's matrix."""
+
+    format: Format
+    rows: int
+    columns: int
+    group: int
+
+    @property
+    def steps(self) -> int:
+        return -(-self.columns // self.format.step_columns)
+
+    @property
+    def stage_bytes(self) -> int:
+        """One step of a tile."""
+        return 2048 + (64 * self.format.step_columns // self.group if self.group else 0)
+
+
+class Layer(NamedTuple):
+    count: int
+    top: int
+    renormalize: bool
+    activation: str
+    shared: Shared
+    logits: int
+    gate_up: Stack
+    down: Stack
+
+    @property
+    def slots(self) -> int:
+        return self.top + (self.shared == Shared.AS_SLOT)
+
+
+class Tuning(NamedTuple):
+    """Stages are upper bounds: a card with less shared memory gets fewer."""
+
+    most_rows: int = 6  # for expert_rows.cu, which reads an expert again for each row that uses it
+    up_warps: int = 4
+    up_stages: int = 2
+    down_stages: int = 4
+    prefetch: bool = True
+    job_rows: int = 0  # 0 goes by the format and the card
+    group_warps: int = 8
+    group_stages: int = 4
+    stage_steps: int = 1
+    group_blocks: int = 2  # that should fit on a multiprocessor
+
+
+class Plan(NamedTuple):
+    router: Kernel
+    choose: Kernel
+    group: Kernel
+    combine: Kernel
+    rows: tuple[Kernel, ...]  # gate and up, then down
+    groups: tuple[Kernel, ...]
+    most_rows: int
+    job_rows: int
+
+
+def plan_experts(card: Card, layer: Layer, tuning: Tuning) -> Plan:
+    room = card.shared_bytes - _RESERVED_PER_BLOCK
+    is_roomy = card.shared_bytes > 128 * 1024
+    widest = max(layer.gate_up.format.step_columns, layer.down.format.step_columns)
+    job_rows = tuning.job_rows or min(64, (8192 if is_roomy else 4096) // widest)
+    routing = {"EXPERTS": layer.count, "TOP": layer.top, "RENORMALIZE": layer.renormalize}
+    routing |= {"SHARED": layer.shared, "LOGITS": layer.logits}
+
+    def kernel(name: str, down: bool, warps: int, size: int, blocks: int, **more: int) -> Kernel:
+        stack = layer.down if down else layer.gate_up
+        matrix = {"FORMAT": stack.format, "N": stack.rows, "K": stack.columns, "GROUP": stack.group}
+        more |= {"DOWN": down, "ACTIVATION": ACTIVATIONS.index(layer.activation), "WARPS": warps}
+        program = Program.of(f"{name}.cu", **routing, **matrix, **more, SHARED_BYTES=size, BLOCKS_PER_SM=blocks)
+        return Kernel(program, name, 32 * warps, size)
+
+    def for_rows(stack: Stack, down: bool) -> Kernel:
+        warps = layer.slots if down else min(tuning.up_warps, stack.steps)
+        turns = stack.steps if down else -(-stack.steps // warps)
+        fixed = warps * (turns * 2 * stack.format.step_columns + 64)
+        fitting = max((room - fixed) // (warps * stack.stage_bytes), 1)
+        stages = min(tuning.down_stages if down else tuning.up_stages, turns, fitting)
+        size = fixed + warps * stages * stack.stage_bytes
+        # At most 64 registers a thread, so that all blocks of both launches can be running at once.
+        return kernel("expert_rows", down, warps, size, 32 // warps, STAGES=stages, PREFETCH=tuning.prefetch)
+
+    def for_groups(stack: Stack, down: bool) -> Kernel:
+        warps, steps = tuning.group_warps, tuning.stage_steps
+        stage = steps * (warps * stack.stage_bytes + job_rows * 2 * stack.format.step_columns)
+        share = card.shared_bytes // (tuning.group_blocks if is_roomy else 1) - _RESERVED_PER_BLOCK
+        stages = max(min(tuning.group_stages, (share - 4 * job_rows) // stage), 2)
+        size = min(stages, -(-stack.steps // steps)) * stage + 4 * job_rows
+        more = {"STAGES": stages, "STAGE_STEPS": steps, "JOB_ROWS": job_rows}
+        return kernel("expert_groups", down, warps, size, tuning.group_blocks, **more)
+
+    small = Program.of("routing.cu", **routing, HIDDEN=layer.down.rows, JOB_ROWS=job_rows)
+    rows = for_rows(layer.gate_up, False), for_rows(layer.down, True)
+    return Plan(
+        Kernel(small, "router", ROUTING_THREADS, ROUTING_THREADS // 32 * (ROUTER_FEATURES + 1) * 4),
+        Kernel(small, "choose_experts", ROUTING_THREADS),
+        Kernel(small, "group_pairs", 1024),
+        Kernel(small, "combine", ROUTING_THREADS),
+        rows,
+        (for_groups(layer.gate_up, False), for_groups(layer.down, True)),
+        tuning.most_rows if max(each.shared_bytes for each in rows) <= room else 0,
+        job_rows,
+    )

@@ -1,0 +1,93 @@
+"""The experts' kernels against the reference operations in float32."""
+
+import pytest
+import torch
+
+from fastlook._ops.experts import Mixture
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import LinearSpec, Norm
+from fastlook._quant.quantizers import make_quantizer
+from fastlook._quant.scheme import Scheme
+from fastlook._quant.weight import Fp8Weight
+
+BF16, FP16 = torch.bfloat16, torch.float16
+
+
+def stored(matrix, kind):
+    if kind == "fp8 blocks":
+        whole = make_quantizer(Scheme("fp8"))(matrix)
+        factors = 0.5 + torch.rand(len(matrix), -(-matrix.shape[1] // 128), device=matrix.device)
+        return Fp8Weight(whole.codes, whole.scales[:, None] * factors, 128)
+    return matrix if kind is None else make_quantizer(Scheme(*kind))(matrix)
+
+
+def mixtures(ops, count, top, hidden, width, kind, shared, renormalize=True):
+    """The same layer for `ops` and for the reference. `shared` is a width and a kind."""
+
+    def draw(rows, columns, kind=None):
+        return stored((torch.randn(rows, columns, device=ops.device) / columns**0.5).to(ops.dtype), kind)
+
+    weights = [2 * draw(count // 8 * 8 + 8, hidden), draw(count * 2 * width, hidden, kind)]
+    weights += [draw(count * hidden, width, kind)]
+    if shared:
+        weights += [draw(2 * shared[0], hidden, shared[1]), draw(hidden, shared[0], shared[1])]
+    exact = Ops(ops.device, torch.float32)
+    widened = [exact.prepare(each.float() if torch.is_tensor(each) else each) for each in weights]
+    return [
+        Mixture(count, top, renormalize, "silu", *linears[:3], tuple(linears[3:]))
+        for linears in ([ops.prepare(each) for each in weights], widened)
+    ]
+
+
+def check(ops, fast, plain, rows):
+    exact, hidden = Ops(ops.device, torch.float32), plain.router.weight.shape[1]
+    gains = (1 + 0.2 * torch.randn(hidden, device=ops.device)).to(ops.dtype)
+    norm, x = Norm(gains.float(), 1e-6), (0.3 * torch.randn(8 * rows + 8, hidden, device=ops.device)).to(ops.dtype)
+    # Rounding may rightly swap two experts that all but tie.
+    logits = exact.linear(x.float(), plain.router, LinearSpec(norm))[:, : plain.count]
+    last, runner_up = logits.topk(plain.top + 1).values[:, -2:].T
+    x = x[last - runner_up > 0.04][:rows]
+    assert len(x) == rows
+    expected = exact.experts(x.float(), plain, norm, x.float())
+    got, again = (ops.experts(each, fast, Norm(gains, 1e-6), each) for each in (x.clone(), x.clone()))
+    assert torch.equal(got, again)
+    errors = (got.float() - expected).norm(dim=1) / expected.norm(dim=1)
+    assert errors.max() < (0.01 if ops.dtype == BF16 else 0.0015)
+
+
+INT4, INT8, FP8 = ("int4",), ("int8",), ("fp8",)
+GPU = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sizes", "kind", "shared", "row_counts"),
+    [
+        (BF16, (5, 2, 592, 336), None, (336, None), (1, 9)),  # rings wrap, and rows end inside a step
+        (BF16, (3, 2, 272, 48), INT4, (48, INT4), (2, 40)),  # an expert has several jobs
+        (FP16, (40, 3, 144, 32), FP8, None, (1, 7)),
+        (FP16, (4, 2, 144, 32), INT8, (16, None), (1, 7)),
+        (BF16, (4, 2, 256, 32), "fp8 blocks", (32, "fp8 blocks"), (1, 7)),
+        *(
+            pytest.param(dtype, sizes, kind, shared and (sizes[3], kind), (1, 5, 8, 32, 800), marks=GPU)
+            for dtype, sizes, shared in ((BF16, (256, 8, 2048, 512), True), (FP16, (128, 8, 2048, 768), None))
+            for kind in (None, INT4, ("int4", 32), ("int4", 128), INT8, FP8, "fp8 blocks")
+        ),
+        pytest.param(BF16, (256, 8, 2048, 512), INT4, (512, None), (1, 5, 32, 800), marks=GPU),
+    ],
+)
+def test_experts_match_the_reference(fast_ops, dtype, sizes, kind, shared, row_counts):
+    ops = fast_ops(dtype)
+    fast, plain = mixtures(ops, *sizes, kind, shared, renormalize=bool(shared))
+    for rows in row_counts:
+        check(ops, fast, plain, rows)
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_a_row_that_is_not_finite_spoils_no_other(fast_ops, rows):
+    """Padding rows may hold anything."""
+    ops = fast_ops(BF16)
+    fast, _ = mixtures(ops, 3, 2, 272, 48, INT4, (48, INT4))
+    x = torch.randn(rows, 272, device=ops.device).to(BF16)
+    norm, spoilt = Norm(torch.ones_like(x[0]), 1e-6), x.clone()
+    spoilt[0] = -torch.nan
+    assert torch.equal(ops.experts(spoilt, fast, norm, spoilt)[1:], ops.experts(x, fast, norm, x)[1:])
