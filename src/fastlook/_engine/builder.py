@@ -59,11 +59,8 @@ def build_engine(config: EngineConfig) -> Engine:
 def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     """Every rank makes the same plan, within the memory of the one that has the least."""
     family, group, stored = config.family, config.group, config.scheme or config.checkpoint.scheme
-    if config.compile and family.decoder.is_recurrent:
-        raise InputError(
-            f"compile does not work with the recurrent layers of {config.checkpoint.name}. Leave it out.",
-            "compile",
-        )
+    if config.compile and (family.decoder.is_recurrent or family.decoder.experts):
+        raise InputError("compile=True cannot run experts or recurrent layers. Leave it out.", "compile")
     device = group.device if group else choose_device(config.device)
     dtype = choose_dtype(config.dtype, device, for_kernels=not (config.ops or config.compile))
     context = config.context

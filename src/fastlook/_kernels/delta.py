@@ -46,11 +46,11 @@ class DeltaKernels:
         self, given: Inputs, rows: int, fields: Tensor, page_table: Tensor, is_piece: bool = False
     ) -> None:
         """For short runs, or a piece of a long one. `fields` are rows LENGTHS to TABLES of a batch's."""
-        x, gates, *rest = given
+        x, gates, parameters, eps, cache, out = given
         self._launcher(
             self.step_kernel,
             (self._heads, 1 if is_piece else rows),
-            *(x, x.stride(0), gates, gates.stride(0), *rest, rows, is_piece),
+            *(x, x.stride(0), gates, gates.stride(0), parameters, eps, cache, out, rows, is_piece),
             *(*fields.unbind(), page_table, page_table.stride(0)),
         )
 

@@ -9,7 +9,8 @@ from fastlook._errors import LoadError
 from fastlook._models.decoder import DecoderConfig
 from fastlook._models.family import Family
 from fastlook._models.layers.attention import AttentionConfig
-from fastlook._models.layers.block import BlockConfig, MLPConfig
+from fastlook._models.layers.block import BlockConfig
+from fastlook._models.layers.mlp import MLPConfig
 from fastlook._models.layers.rotary import read_rotary
 
 _COUNTS = (

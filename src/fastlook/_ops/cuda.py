@@ -17,7 +17,9 @@ from fastlook._kernels.packing import Matrix, pack
 from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.cuda_attention import CudaAttention
+from fastlook._ops.cuda_experts import Mixtures
 from fastlook._ops.cuda_matmul import Matmuls
+from fastlook._ops.experts import Mixture
 from fastlook._ops.types import (
     LENGTHS,
     PAGE_SIZE,
@@ -52,6 +54,7 @@ class CudaOps(CudaAttention):
         super().__init__(device, dtype, launcher)
         self._matmuls = Matmuls(launcher)
         self._deltas: dict[tuple[int, int, int], DeltaKernels] = {}
+        self._mixtures = Mixtures(launcher)
         self._taps: dict[tuple[int, int, Filter], Tensor] = {}
 
     def compile_kernels(self, warm_up: Callable[..., None]) -> None:
@@ -77,7 +80,7 @@ class CudaOps(CudaAttention):
     # Building blocks
 
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear[Any]:
-        if isinstance(weight, Fp8Weight) and not self._matmuls.has_fp8_cores:
+        if isinstance(weight, Fp8Weight) and not weight.group_size and not self._matmuls.has_fp8_cores:
             warnings.warn(_NO_FP8_CORES, FastlookWarning, stacklevel=1)
         return Linear(pack(weight), bias)
 
@@ -134,7 +137,7 @@ class CudaOps(CudaAttention):
             if spec.rotation is None or _turns_in_tiles(spec.rotation.attention, spec.rotation.table):
                 return matmuls.few_rows(x, linear, spec)
             return self.epilogue(matmuls.few_rows(x, linear, LinearSpec(spec.norm)), spec)
-        if spec.logits and linear.weight.format.is_integer:
+        if spec.logits and linear.weight.format.has_slabs:
             return matmuls.many_logits(x, linear, spec.norm)
         if residual is not None and linear.bias is None and not matmuls.runs_in_fp8(linear.weight):
             x, dense = matmuls.dense_operands(x, linear.weight, spec.norm)
@@ -204,6 +207,9 @@ class CudaOps(CudaAttention):
         if matmuls.fuses(x, gate_up) or not matmuls.runs_in_fp8(down.weight):
             return super().mlp(x, gate_up, down, spec, residual)
         return residual.add_(matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate))
+
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+        return self._mixtures.run(self, x, mixture, norm, residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         for_each(self.launcher, "mask_logits", logits.numel(), logits, logits.shape[1], allowed)

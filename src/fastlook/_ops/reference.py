@@ -10,6 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastlook._ops import reference_attention, reference_delta, reference_sampling, types
+from fastlook._ops.experts import Mixture, one_by_one
 from fastlook._ops.graphs import GraphPool
 from fastlook._ops.types import (
     PAGE_SIZE,
@@ -230,6 +231,10 @@ class Ops:
     def mlp(self, x: Tensor, gate_up: Linear, down: Linear, spec: LinearSpec, residual: Tensor) -> Tensor:
         """`spec` holds the norm and the gate of `gate_up`."""
         return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
+
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+        """Adds to `residual`, which may be `x`, what each row's experts make of it."""
+        return one_by_one(self, x, mixture, norm, residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""

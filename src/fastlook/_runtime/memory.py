@@ -90,6 +90,7 @@ class _Needs:
             for spec in (block.mixer.cache for block in config.blocks)
         )
         inner = max(features for features, _ in config.matrices)
+        inner = max([inner, *(each.working_width(config.hidden_size) for each in config.experts)])
         step = chunk_rows * (
             (2 * config.hidden_size + inner) * self.itemsize + (self.scheme == Scheme("fp8")) * inner // 2
         )

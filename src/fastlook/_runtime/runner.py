@@ -57,10 +57,9 @@ class Runner:
         # Whether launching a step returns before it has run.
         self.runs_ahead = ops.device.type == "cuda" and (group is None or group.is_on_device)
         self.keeps_prefixes = True  # whether the cache grows for idle ones
-        replays = self.runs_ahead and (
-            ops.replays or not config.is_recurrent
-        )  # the reference reads its batch
-        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if replays else None
+        # The reference operations route experts, and walk recurrent layers' pages, on the host.
+        is_static = ops.replays or not (config.is_recurrent or config.experts)
+        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if self.runs_ahead and is_static else None
         self._sampled = [torch.zeros(1, dtype=torch.int32, device=ops.device)]  # `StepOutput.on_device`
         self._retry_at = {False: 0.0, True: 0.0}  # by whether the growth is needed
 

@@ -1,54 +1,23 @@
 """A decoder block: a mixer, which looks at other tokens, and a feed-forward part, which does not."""
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from fastlook._models.layers.attention import AttentionConfig, SelfAttention
+from fastlook._models.layers.experts import Experts, ExpertsConfig
 from fastlook._models.layers.gated_delta import GatedDeltaConfig, GatedDeltaNet
-from fastlook._models.layers.loader import Loader, Projection
+from fastlook._models.layers.loader import Loader
+from fastlook._models.layers.mlp import MLP, MLPConfig
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Activation, Batch, Linear, LinearSpec, Norm
-
-
-@dataclass(frozen=True)
-class MLPConfig:
-    width: int
-    activation: Activation = "silu"
-    bias: bool = False
-
-    sharded: ClassVar = {"width": "MLP width of {}"}
-
-    def projections(self, hidden: int) -> tuple[Projection, ...]:
-        return (
-            Projection({"gate_proj": self.width, "up_proj": self.width}, hidden, self.bias),
-            Projection({"down_proj": hidden}, self.width, self.bias, all_reduced=True),
-        )
-
-    def load(self, loader: Loader, hidden: int) -> "MLP":
-        return MLP(self.activation, *map(loader.linear, self.projections(hidden)))
-
-
-@dataclass(frozen=True, eq=False)
-class MLP:
-    activation: Activation
-    gate_up: Linear
-    down: Linear
-
-    @property
-    def linears(self) -> tuple[Linear, ...]:
-        return self.gate_up, self.down
-
-    def __call__(self, ops: Ops, hidden: Tensor, norm: Norm, residual: Tensor) -> Tensor:
-        return ops.mlp(hidden, self.gate_up, self.down, LinearSpec(norm, self.activation), residual)
+from fastlook._ops.types import Batch, Linear, LinearSpec, Norm
 
 
 @dataclass(frozen=True)
 class BlockConfig:
     mixer: AttentionConfig | GatedDeltaConfig
-    ffn: MLPConfig
+    ffn: MLPConfig | ExpertsConfig
 
     def load(self, loader: Loader, hidden: int, eps: float, group: int) -> "Block":
         loader.on_block()
@@ -61,7 +30,7 @@ class BlockConfig:
 @dataclass(frozen=True, eq=False)
 class Block:
     mixer: SelfAttention | GatedDeltaNet
-    ffn: MLP
+    ffn: MLP | Experts
     norms: tuple[Norm, ...]  # before each
 
     @property
