@@ -1,13 +1,13 @@
 """The most memory that this process has held: on a GPU, as the driver counts it."""
 
 import os
-import resource
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import psutil
 import pynvml
 import torch
 
@@ -92,4 +92,8 @@ class PeakMemory:
 
 
 def _peak_resident_bytes() -> int:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -41,24 +41,27 @@ def checked(result: tuple[Any, ...]) -> Any:
 
 
 def compile_program(program: Program, architecture: int) -> bytes:
+    """For a card that is newer than NVRTC this is PTX, which the driver finishes when it loads it."""
     from cuda.bindings import nvrtc
 
+    known = checked(nvrtc.nvrtcGetSupportedArchs())
+    if architecture in known:
+        target = f"sm_{architecture}{'a' * (architecture == 90)}"
+        size_of, read = nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+    else:
+        target = f"compute_{max(each for each in known if each < architecture and each % 10 == 0)}"
+        size_of, read = nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
     headers = {name.encode(): text for name, text in _sources().items() if name.endswith(".cuh")}
     source, name = _sources()[program.file], program.file.encode()
     unit = checked(nvrtc.nvrtcCreateProgram(source, name, len(headers), [*headers.values()], [*headers]))
     try:
-        options = [
-            f"-arch=sm_{architecture}{'a' * (architecture == 90)}",
-            "-std=c++20",
-            "-default-device",
-            *program.defines,
-        ]
+        options = [f"-arch={target}", "-std=c++20", "-default-device", *program.defines]
         if nvrtc.nvrtcCompileProgram(unit, len(options), [option.encode() for option in options])[0]:
             log = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(unit)))
             nvrtc.nvrtcGetProgramLog(unit, log)
             raise LoadError(f"{program.file} does not compile with {options}:\n{log[:-1].decode()}")
-        binary = bytearray(checked(nvrtc.nvrtcGetCUBINSize(unit)))
-        checked(nvrtc.nvrtcGetCUBIN(unit, binary))
+        binary = bytearray(checked(size_of(unit)))
+        checked(read(unit, binary))
         return bytes(binary)
     finally:
         nvrtc.nvrtcDestroyProgram(unit)

@@ -21,6 +21,7 @@ class Card(NamedTuple):
     architecture: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # per multiprocessor
+    is_integrated: bool = False  # its memory is the host's
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
@@ -29,6 +30,7 @@ class Card(NamedTuple):
             10 * found.major + found.minor,
             found.multi_processor_count,
             found.shared_memory_per_multiprocessor,
+            bool(found.is_integrated),
         )
 
 

@@ -1,5 +1,6 @@
 """The operations on CUDA, for bfloat16 and float16."""
 
+import platform
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -43,7 +44,6 @@ _NO_FP8_CORES = "fp8 tensor cores need sm_89 and bfloat16, so prompts are read n
 class CudaOps(CudaAttention):
     """Needs widths that are multiples of 16, as `choose_ops` checks for the decoder."""
 
-    reads_host_memory = True
     replays = True
     rounds_int4_head = True
 
@@ -52,6 +52,8 @@ class CudaOps(CudaAttention):
             card = Card.of(device)
             launcher = Launcher(card, device, dtype, pdl=card.architecture >= 90)
         super().__init__(device, dtype, launcher)
+        self._maps_pinned_memory = "microsoft" not in platform.release().lower()  # WSL does not promise to
+        self.reads_host_memory = self._maps_pinned_memory and not launcher.card.is_integrated
         self._matmuls = Matmuls(launcher)
         self._deltas: dict[tuple[int, int, int], DeltaKernels] = {}
         self._mixtures = Mixtures(launcher)
@@ -73,6 +75,8 @@ class CudaOps(CudaAttention):
         return out
 
     def download(self, words: Tensor) -> Tensor:
+        if not self._maps_pinned_memory:
+            return super().download(words)
         out = torch.empty(words.shape, dtype=torch.int32, pin_memory=self._on_cuda)
         for_each(self.launcher, "copy_words", words.numel(), words, out)
         return out

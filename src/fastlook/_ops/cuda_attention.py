@@ -26,7 +26,8 @@ class CudaAttention(Ops):
         super().__init__(device, dtype)
         self.launcher = launcher
         self._paged: dict[tuple[int, int, int], PagedAttention] = {}
-        self._has_torch_flash = device.type == "cuda" and launcher.card.architecture >= 80
+        is_built = torch.backends.cuda.is_flash_attention_available()  # not on Windows
+        self._has_torch_flash = is_built and device.type == "cuda" and launcher.card.architecture >= 80
         self._window_starts: tuple[list[int], Tensor] | None = None
 
     def attend_paged(

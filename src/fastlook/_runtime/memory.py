@@ -7,7 +7,6 @@ from functools import cached_property
 from operator import mul
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 
@@ -15,6 +14,7 @@ from fastlook._errors import InputError, LoadError
 from fastlook._models.family import Family
 from fastlook._ops.types import PAGE_SIZE
 from fastlook._quant.scheme import Scheme
+from fastlook._runtime.free_memory import free_and_total
 
 MIB, GIB = 2**20, 2**30
 _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
@@ -128,10 +128,10 @@ def weight_bytes(family: Family, itemsize: int, scheme: Scheme | None = None) ->
 
 def measure_memory(device: torch.device, held: int = 0) -> tuple[int, int]:
     """The bytes that the process can hold, `held` included, and how many of them CUDA itself takes."""
-    if device.type != "cuda":
-        return psutil.virtual_memory().available + held, 0
     release_unused(device)
-    free, total = torch.cuda.mem_get_info(device)
+    free, total = free_and_total(device)
+    if device.type != "cuda":
+        return free + held, 0
     context = min(total - free - torch.cuda.memory_reserved(device), _LARGEST_CUDA_CONTEXT)
     return min(free + held + context, total), context + _CUDA_LIBRARIES
 
@@ -217,11 +217,8 @@ def _explain(needs: _Needs, chunk_rows: int, context: int, allowed: int, overhea
 
 def spare_bytes(device: torch.device) -> int:
     """What idle prefixes may take: they leave a quarter of the memory to other programs."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        return free - total // 4
-    host = psutil.virtual_memory()
-    return host.available - host.total // 4
+    free, total = free_and_total(device)
+    return free - total // 4
 
 
 def is_out_of_memory(error: BaseException) -> bool:
