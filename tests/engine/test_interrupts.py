@@ -1,5 +1,6 @@
 """Ctrl-C at every moment of a request's start."""
 
+import _thread
 import itertools
 import sys
 import threading
@@ -53,3 +54,14 @@ def test_no_moment_leaves_the_request_running(name):
             if waited:
                 break
     assert count > 2
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_a_signal_that_wakes_no_thread_is_still_noticed(name, interruptible):
+    with load("llama") as model:
+        with paused(model):
+            threading.Timer(0.3, _thread.interrupt_main).start()
+            with pytest.raises(KeyboardInterrupt):
+                CALLS[name](model)
+        assert_holds_nothing(model)
+        assert model.stats().generated_tokens == 0

@@ -4,7 +4,7 @@ import asyncio
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Self
 
 from fastlook._engine.answer import Answer, Piece
@@ -70,13 +70,19 @@ class Stream(_Receiver):
 
     def __next__(self) -> Piece:
         try:
-            piece = None if self._closed else self._unwrap(self._events.get())
+            piece = None if self._closed else self._unwrap(self._next_event())
         except BaseException:  # Ctrl-C too
             self.close()
             raise
         if piece is None:
             raise StopIteration
         return piece
+
+    def _next_event(self) -> Event:
+        """Ctrl-C does not end a wait that it came just before, nor any on Windows, so each is short."""
+        while True:
+            with suppress(Empty):
+                return self._events.get(timeout=0.1)
 
     def __enter__(self) -> Self:
         return self
