@@ -7,7 +7,6 @@ a body that large, so they are lifted out before parsing, and decoded later, a s
 import re
 import secrets
 from collections.abc import Collection, Iterator
-from itertools import islice
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
@@ -24,7 +23,6 @@ _SHORTEST_LIFTED = 4096
 _SLICE = 2**17
 _FILE = re.compile(rb'"(?:(?:url|image_url|image)"\s*:\s*"(?=(?i:data:))|(?:data|file_data)"\s*:\s*")')
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
-_STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])')
 _UNFINISHED_ESCAPE = re.compile(rb"[\\%].{0,5}\Z", re.DOTALL)
 
 
@@ -99,10 +97,14 @@ def _files_in(raw: bytes) -> Iterator[tuple[str, tuple[int, int]]]:
 
 
 def check_values(text: bytes) -> None:
-    """Counts what parsing this JSON would build."""
-    if len(text) > 2 * _MOST_VALUES and len(text.translate(None, _NOT_MARKS)) > _MOST_VALUES:
-        marks = (found for found in _STRING_OR_MARK.finditer(text) if found.lastindex)
-        if next(islice(marks, _MOST_VALUES, None), None):
+    """Counts what parsing this JSON would build: the commas and opening brackets outside its strings."""
+    values, in_string, escape = 0, 0, b""
+    for start in range(0, len(text), _SLICE) if len(text) > 2 * _MOST_VALUES else ():
+        plain = (escape + text[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        parts, escape = plain.split(b'"'), b"\\" * plain.endswith(b"\\")
+        values += len(b"".join(parts[in_string::2]).translate(None, _NOT_MARKS))
+        in_string = (in_string + len(parts) - 1) % 2
+        if values > _MOST_VALUES:
             problem = f"The request holds more than {_MOST_VALUES:,} JSON values. Send fewer."
             raise ApiError(413, problem, code="request_too_large")
 
