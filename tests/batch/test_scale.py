@@ -18,7 +18,7 @@ from tests.support.command import picture
 class InstantModel:
     """Leaves only the job's own bookkeeping to be measured."""
 
-    supports_images, limits = True, None
+    supports_images, limits, _runner = True, None, SimpleNamespace()
 
     def stream(self, *_, **__):
         return SimpleNamespace(close=lambda: None)

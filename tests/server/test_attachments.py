@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fastlook
 from fastlook._media.cache import PictureReader
+from fastlook._server.errors import ApiError
 from fastlook._server.protocol import body
 from tests.server.harness import CHAT, SHORT, about, data_url, document, error_of, picture
 
@@ -110,6 +111,18 @@ def test_what_only_looks_like_a_file_stays_text(http, model, small_steps):
 def test_text_that_no_context_holds_is_refused_unparsed(http, small_steps):
     error = error_of(http.post(CHAT, content=b'{"messages": "' + b"a" * 7000), 400)
     assert error["code"] == "context_length_exceeded"
+
+
+@given(st.lists(st.text('\\",[{a', max_size=30), min_size=20, max_size=40))
+def test_the_count_of_values_is_exact_wherever_a_slice_ends(texts):
+    text = json.dumps(texts).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(body, "_SLICE", 7)
+        patch.setattr(body, "_MOST_VALUES", len(texts))
+        body.check_values(text)
+        patch.setattr(body, "_MOST_VALUES", len(texts) - 1)
+        with pytest.raises(ApiError):
+            body.check_values(text)
 
 
 def test_values_are_counted_before_they_are_built(http, small_steps, monkeypatch):
