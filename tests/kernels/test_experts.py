@@ -1,9 +1,11 @@
 """The experts' kernels against the reference operations in float32."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
-from fastlook._ops.experts import Mixture
+from fastlook._ops.experts import Mixture, normalized
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import LinearSpec, Norm
 from fastlook._quant.quantizers import make_quantizer
@@ -21,7 +23,7 @@ def stored(matrix, kind):
     return matrix if kind is None else make_quantizer(Scheme(*kind))(matrix)
 
 
-def mixtures(ops, count, top, hidden, width, kind, shared, renormalize=True):
+def mixtures(ops, count, top, hidden, width, kind, shared, style="qwen"):
     """The same layer for `ops` and for the reference. `shared` is a width and a kind."""
 
     def draw(rows, columns, kind=None):
@@ -33,10 +35,18 @@ def mixtures(ops, count, top, hidden, width, kind, shared, renormalize=True):
         weights += [draw(2 * shared[0], hidden, shared[1]), draw(hidden, shared[0], shared[1])]
     exact = Ops(ops.device, torch.float32)
     widened = [exact.prepare(each.float() if torch.is_tensor(each) else each) for each in weights]
-    return [
-        Mixture(count, top, renormalize, "silu", *linears[:3], tuple(linears[3:]))
+    routing = count, top, style != "unnormalized", "gelu_tanh" if style == "gemma" else "silu"
+    fast, plain = (
+        Mixture(*routing, *linears[:3], tuple(linears[3:]))
         for linears in ([ops.prepare(each) for each in weights], widened)
-    ]
+    )
+    if style != "gemma":
+        return fast, plain
+    gains, scales = draw(1, hidden)[0] * hidden**0.5, 0.5 + torch.rand(count, device=ops.device)
+    return (
+        replace(fast, router_gains=gains, scales=scales),
+        replace(plain, router_gains=gains.float(), scales=scales),
+    )
 
 
 def check(ops, fast, plain, rows):
@@ -47,7 +57,8 @@ def check(ops, fast, plain, rows):
         (0.3 * torch.randn(8 * rows + 8, hidden, device=ops.device)).to(ops.dtype),
     )
     # Rounding may rightly swap two experts that all but tie.
-    logits = exact.linear(x.float(), plain.router, LinearSpec(norm))[:, : plain.count]
+    routed = normalized(exact, x.float(), plain, norm)[1]
+    logits = exact.linear(routed, plain.router, LinearSpec())[:, : plain.count]
     last, runner_up = logits.topk(plain.top + 1).values[:, -2:].T
     x = x[last - runner_up > 0.04][:rows]
     assert len(x) == rows
@@ -59,28 +70,32 @@ def check(ops, fast, plain, rows):
 
 
 INT4, INT8, FP8 = ("int4",), ("int8",), ("fp8",)
-GPU = pytest.mark.gpu
+GPU, ROWS = pytest.mark.gpu, (1, 5, 8, 32, 800)
 
 
 @pytest.mark.parametrize(
-    ("dtype", "sizes", "kind", "shared", "row_counts"),
+    ("dtype", "sizes", "kind", "shared", "style", "row_counts"),
     [
-        (BF16, (5, 2, 592, 336), None, (336, None), (1, 9)),  # rings wrap, and rows end inside a step
-        (BF16, (3, 2, 272, 48), INT4, (48, INT4), (2, 40)),  # an expert has several jobs
-        (FP16, (40, 3, 144, 32), FP8, None, (1, 7)),
-        (FP16, (4, 2, 144, 32), INT8, (16, None), (1, 7)),
-        (BF16, (4, 2, 256, 32), "fp8 blocks", (32, "fp8 blocks"), (1, 7)),
+        (BF16, (5, 2, 592, 336), None, (336, None), "qwen", (1, 9)),  # rings wrap, and rows end inside a step
+        (BF16, (3, 2, 272, 48), INT4, (48, INT4), "qwen", (2, 40)),  # an expert has several jobs
+        (FP16, (40, 3, 144, 32), FP8, None, "gemma", (1, 7, 17)),
+        (FP16, (4, 2, 144, 32), INT8, (16, None), "unnormalized", (1, 7)),
+        (BF16, (4, 2, 256, 32), "fp8 blocks", (32, "fp8 blocks"), "qwen", (1, 7)),
         *(
-            pytest.param(dtype, sizes, kind, shared and (sizes[3], kind), (1, 5, 8, 32, 800), marks=GPU)
-            for dtype, sizes, shared in ((BF16, (256, 8, 2048, 512), True), (FP16, (128, 8, 2048, 768), None))
+            pytest.param(dtype, sizes, kind, shared and (sizes[3], kind), style, ROWS, marks=GPU)
+            for dtype, sizes, shared, style in (
+                (BF16, (256, 8, 2048, 512), True, "qwen"),
+                (FP16, (128, 8, 2048, 768), None, "unnormalized"),
+                (BF16, (128, 8, 2816, 704), None, "gemma"),
+            )
             for kind in (None, INT4, ("int4", 32), ("int4", 128), INT8, FP8, "fp8 blocks")
         ),
-        pytest.param(BF16, (256, 8, 2048, 512), INT4, (512, None), (1, 5, 32, 800), marks=GPU),
+        pytest.param(BF16, (256, 8, 2048, 512), INT4, (512, None), "qwen", ROWS, marks=GPU),
     ],
 )
-def test_experts_match_the_reference(fast_ops, dtype, sizes, kind, shared, row_counts):
+def test_experts_match_the_reference(fast_ops, dtype, sizes, kind, shared, style, row_counts):
     ops = fast_ops(dtype)
-    fast, plain = mixtures(ops, *sizes, kind, shared, renormalize=bool(shared))
+    fast, plain = mixtures(ops, *sizes, kind, shared, style)
     for rows in row_counts:
         check(ops, fast, plain, rows)
 

@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from fastlook._checkpoint.loader import open_checkpoint
 
-TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 VISION_FAMILIES = (
     *("llava", "llava_next", "idefics3", "smolvlm"),
-    *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+    *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 )
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
 
@@ -106,6 +106,13 @@ def _qwen2():
 
 def _qwen3():
     return _text("qwen3", head_dim=64, tie_word_embeddings=True), None, None
+
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def _qwen3_moe():
+    return _text("qwen3_moe", head_dim=32, mlp_only_layers=[0], norm_topk_prob=False, **EXPERTS), None, None
 
 
 def _llava():
@@ -204,11 +211,11 @@ def _qwen2_5_vl():
     return _qwen_vl("qwen2_5_vl", "Qwen2_5_VL", 14, widths | windows, [4, 6, 6])
 
 
-def _qwen3_vl():
+def _qwen3_vl(model_type="qwen3_vl", **text):
     widths = {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 128}
     vision = widths | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
     config, images, processor = _qwen_vl(
-        "qwen3_vl", "Qwen3VL", 16, vision, [6, 5, 5], head_dim=32, num_hidden_layers=3
+        model_type, "Qwen3VL", 16, vision, [6, 5, 5], head_dim=32, num_hidden_layers=3, **text
     )
     return config | {"tie_word_embeddings": True}, images, processor
 
@@ -219,6 +226,7 @@ RECIPES = {
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
     "llava": _llava,
     "llava_next": _llava_next,
     "idefics3": _idefics3,
@@ -227,6 +235,7 @@ RECIPES = {
     "qwen2_vl": _qwen2_vl,
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
+    "qwen3_vl_moe": functools.partial(_qwen3_vl, "qwen3_vl_moe", **EXPERTS),
 }
 
 
@@ -243,6 +252,8 @@ def randomize(model):
             values = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
         elif "position_embedding" in name or "pos_embed" in name:
             values = 0.5 * noise
+        elif ".experts." in name:
+            values = noise / parameter.shape[-1] ** 0.5
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
             values = noise * (1.5 if sharp else 1.0) / parameter[0].numel() ** 0.5
@@ -269,7 +280,7 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     model.save_pretrained(folder, **saving)
     tokenizer = tiny_tokenizer()
     qwen_image = "<|vision_start|><|image_pad|><|vision_end|>"
-    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.endswith("_vl") else IMAGE)
+    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE)
     tokenizer.save_pretrained(folder)
     if image_settings:
         (folder / "preprocessor_config.json").write_text(json.dumps(image_settings | (images or {})))

@@ -179,7 +179,7 @@ def _qwen(
 def _qwen3_vl(text: dict[str, Any], tower: dict[str, Any], *, tied: bool) -> Preset:
     rotary = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
     config = {
-        "model_type": "qwen3_vl",
+        "model_type": text["model_type"].removesuffix("_text"),
         "text_config": text
         | {
             "head_dim": 128,
@@ -228,6 +228,12 @@ def _qwen2_5_vl() -> Preset:
     return _qwen(config, (3136, 12845056), _CLIP_COLORS, "Qwen2_5_VLProcessor", system)
 
 
+_LARGE_QWEN3_TOWER = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "deepstack_visual_indexes": [8, 16, 24],
+}
 PRESETS = {
     "llava-next-7b": _llava(
         "llava_next",
@@ -249,13 +255,12 @@ PRESETS = {
     ),
     "smolvlm-256m": _smolvlm(),
     "qwen3-vl-8b": _qwen3_vl(
-        _decoder("qwen3_vl_text", 151936, 4096, 12288, 36, (32, 8)),
-        {
-            "depth": 27,
-            "hidden_size": 1152,
-            "intermediate_size": 4304,
-            "deepstack_visual_indexes": [8, 16, 24],
-        },
+        _decoder("qwen3_vl_text", 151936, 4096, 12288, 36, (32, 8)), _LARGE_QWEN3_TOWER, tied=False
+    ),
+    "qwen3-vl-30b-a3b": _qwen3_vl(
+        _decoder("qwen3_vl_moe_text", 151936, 2048, 6144, 48, (32, 4))
+        | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+        _LARGE_QWEN3_TOWER,
         tied=False,
     ),
     "qwen3-vl-2b": _qwen3_vl(

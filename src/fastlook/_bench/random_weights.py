@@ -55,6 +55,8 @@ def _distribution(path: list[str], shape: tuple[int, ...]) -> tuple[float, float
     """The mean and spread that keep activations near 1, and so far inside float16's range."""
     if path[-1] == "bias":
         return 0.0, 0.02
+    if path[-2] == "experts":
+        return 0.0, _gain([*path, "weight"]) / math.sqrt(shape[-1])
     if path[-1] != "weight" or path[-2] in _TABLES:
         return 0.0, 1.0
     if path == ["norm", "weight"]:  # mixed signs, or a tied head would only repeat its input

@@ -1,6 +1,7 @@
 """Finds the family that runs a checkpoint."""
 
 from collections.abc import Callable
+from functools import partial
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
@@ -24,6 +25,7 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen2_vl": qwen2_vl.family,
     "qwen2_5_vl": qwen2_5_vl.family,
     "qwen3_vl": qwen3_vl.family,
+    "qwen3_vl_moe": partial(qwen3_vl.family, text_model="qwen3_moe"),
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
     **dict.fromkeys(TEXT_MODELS, text_family),

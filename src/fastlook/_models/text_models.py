@@ -10,6 +10,7 @@ from fastlook._models.decoder import DecoderConfig
 from fastlook._models.family import Family
 from fastlook._models.layers.attention import AttentionConfig
 from fastlook._models.layers.block import BlockConfig
+from fastlook._models.layers.experts import read_ffn
 from fastlook._models.layers.mlp import MLPConfig
 from fastlook._models.layers.rotary import read_rotary
 
@@ -44,11 +45,18 @@ def _qwen3(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
     return _mistral(text, replace(attention, qkv_bias=bias, output_bias=bias, qk_norm=True), "full_attention")
 
 
+def _qwen3_moe(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
+    bias, window = text.attention_bias, getattr(text, "sliding_window", None)
+    attention = replace(attention, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
+    return [BlockConfig(attention, read_ffn(text, layer)) for layer in range(text.num_hidden_layers)]
+
+
 TEXT_MODELS: dict[str, Callable[[Any, AttentionConfig], list[BlockConfig]]] = {
     "llama": _llama,
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
 }
 
 

@@ -9,7 +9,7 @@ from fastlook._errors import LoadError
 from fastlook._kernels import experts
 from fastlook._kernels.experts import ROUTING_THREADS, Layer, Plan, Shared, Stack, Tuning
 from fastlook._kernels.launcher import Launcher
-from fastlook._ops.experts import Mixture
+from fastlook._ops.experts import Mixture, normalized
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear, LinearSpec, Norm
 
@@ -32,7 +32,7 @@ class Mixtures:
             self._planned[mixture] = self._plan(mixture)
         layer, plan, stacks = self._planned[mixture]
         launch, (rows, hidden), residual = self._launcher, x.shape, residual.contiguous()
-        x, logits = self._route(ops, plan, x.contiguous(), mixture.router.weight.data, norm)
+        x, logits = self._route(ops, plan, x.contiguous(), mixture, norm)
         apart = None
         if layer.shared == Shared.APART:
             gated = ops.linear(x, mixture.shared[0], LinearSpec(gate=mixture.activation))
@@ -40,14 +40,15 @@ class Mixtures:
         pairs, width = rows * layer.slots, layer.down.columns
         inner = x.new_empty(pairs, width)
         if rows <= plan.most_rows:
-            launch(plan.rows[0], (width // 8, layer.slots, rows), x, *stacks[0], inner, logits, None)
-            launch(plan.rows[1], (hidden // 16, 1, rows), inner, *stacks[1], residual, logits, apart)
+            launch(plan.rows[0], (width // 8, layer.slots, rows), x, *stacks[0], inner, logits)
+            routing = logits, mixture.scales, apart
+            launch(plan.rows[1], (hidden // 16, 1, rows), inner, *stacks[1], residual, *routing)
             return residual
 
         most_jobs = min(pairs, pairs // plan.job_rows + layer.count + 1)
         choices, order, jobs = (x.new_empty(n, dtype=torch.int32) for n in (2 * pairs, pairs, 4 * most_jobs))
         results = x.new_empty(pairs, hidden)
-        launch(plan.choose, (-(-32 * rows // ROUTING_THREADS),), logits, rows, choices)
+        launch(plan.choose, (-(-32 * rows // ROUTING_THREADS),), logits, mixture.scales, rows, choices)
         launch(plan.group, (1,), choices, pairs, order, jobs, most_jobs)
         steps = (x, 2 * width, inner), (inner, hidden, results)
         for kernel, stack, (source, features, out) in zip(plan.groups, stacks, steps, strict=True):
@@ -56,17 +57,19 @@ class Mixtures:
         launch(plan.combine, grid, results, choices, logits, apart, residual)
         return residual
 
-    def _route(self, ops: Ops, plan: Plan, x: Tensor, router: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    def _route(self, ops: Ops, plan: Plan, x: Tensor, mixture: Mixture, norm: Norm) -> tuple[Tensor, Tensor]:
         """x after its norm, and logits in float32: rounded ones would often choose other experts."""
+        router = mixture.router.weight.data
         if len(x) > _MOST_ROUTER_ROWS:
-            x = ops.rms_norm(x, norm)
+            x, routed = normalized(ops, x, mixture, norm)
             if x.is_cuda:
-                return x, torch.mm(x, router.T, out_dtype=torch.float32)
-            return x, x.float() @ router.float().T
-        normalized, logits = torch.empty_like(x), x.new_empty(len(x), len(router), dtype=torch.float32)
+                return x, torch.mm(routed, router.T, out_dtype=torch.float32)
+            return x, routed.float() @ router.float().T
+        gains = norm.weight if mixture.router_gains is None else mixture.router_gains
+        rows, logits = torch.empty_like(x), x.new_empty(len(x), len(router), dtype=torch.float32)
         grid = len(router) // experts.ROUTER_FEATURES, len(x)
-        self._launcher(plan.router, grid, x, router, norm.weight, float(norm.eps), normalized, logits)
-        return normalized, logits
+        self._launcher(plan.router, grid, x, router, gains, norm.weight, float(norm.eps), rows, logits)
+        return rows, logits
 
     def _plan(self, mixture: Mixture) -> _Planned:
         if mixture.top > experts.MOST_TOP:

@@ -25,7 +25,15 @@ class Mixture:
     gate_up: Linear  # [count * 2 * width, hidden]
     down: Linear  # [count * hidden, width]
     shared: tuple[Linear, ...] = ()  # gate_up and down of the expert that every row uses
+    router_gains: Tensor | None = None  # the router's own weights for the norm
+    scales: Tensor | None = None  # float32, of each expert's result
     views: dict[int, tuple[Linear, ...]] = field(default_factory=dict)  # of the experts met so far
+
+
+def normalized(ops: "Ops", x: Tensor, mixture: Mixture, norm: Norm) -> tuple[Tensor, Tensor]:
+    """What the experts read, and what the router does."""
+    rows, gains = ops.rms_norm(x, norm), mixture.router_gains
+    return rows, rows if gains is None else ops.rms_norm(x, Norm(gains, norm.eps))
 
 
 def one_by_one(ops: "Ops", x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
@@ -33,11 +41,13 @@ def one_by_one(ops: "Ops", x: Tensor, mixture: Mixture, norm: Norm, residual: Te
         inner = ops.linear(rows, linears[0], LinearSpec(gate=mixture.activation))
         return ops.linear(inner, linears[1], LinearSpec())
 
-    x = ops.rms_norm(x, norm)
-    logits = ops.linear(x, mixture.router, LinearSpec(logits=True))
+    x, routed = normalized(ops, x, mixture, norm)
+    logits = ops.linear(routed, mixture.router, LinearSpec(logits=True))
     weights, chosen = logits[:, : mixture.count].softmax(-1).topk(mixture.top)
     if mixture.renormalize:
         weights /= weights.sum(-1, keepdim=True)
+    if mixture.scales is not None:
+        weights *= mixture.scales[chosen]
     total = residual.to(torch.float32, copy=True)
     if mixture.shared:
         total.addcmul_(through(mixture.shared, x), logits[:, mixture.count, None].sigmoid())

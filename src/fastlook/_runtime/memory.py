@@ -65,6 +65,13 @@ class _Needs:
         unpacked = max(map(math.prod, config.matrices)) * self.itemsize if self.scheme else 0
         return config.packed_bytes(self.itemsize, self.scheme) + unpacked + tables + tower
 
+    @cached_property
+    def loading(self) -> int:
+        """A layer's experts are read whole, then quantized and packed, before there is a cache."""
+        config = self.family.decoder
+        stacks = (stack.shape for each in config.experts for stack in each.stacks(config.hidden_size))
+        return max(map(math.prod, stacks), default=0) * (self.itemsize + 2 * bool(self.scheme))
+
     def pages(self, chunk_rows: int, context: int) -> list[int]:
         """What one sequence holds of each cache group, and the reserved page."""
         pages = []
@@ -102,11 +109,14 @@ class _Needs:
     def total(self, chunk_rows: int, context: int) -> int:
         return self.weights + self.working(chunk_rows, context) + self.cache(self.pages(chunk_rows, context))
 
+    def peak(self, chunk_rows: int, context: int) -> int:
+        return max(self.total(chunk_rows, context), self.weights + self.loading)
+
     def largest_context(self, budget: int, chunk_rows: int) -> int:
         low, high = 0, self.family.decoder.max_positions
         while low < high:
             middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.total(chunk_rows, middle) <= budget else (low, middle - 1)
+            low, high = (middle, high) if self.peak(chunk_rows, middle) <= budget else (low, middle - 1)
         return low
 
 
@@ -154,7 +164,7 @@ def plan_memory(
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
     needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
     least = context or min(_USEFUL_CONTEXT, family.decoder.max_positions)
-    if reads_host_memory and (scheme or needs.total(chunk_sizes[-1], least) > budget):
+    if reads_host_memory and (scheme or needs.peak(chunk_sizes[-1], least) > budget):
         needs = replace(needs, embedding_on_host=True)  # memory matters, and a step reads few of its rows
     chunk_rows = next((rows for rows in chunk_sizes if needs.total(rows, least) <= budget), chunk_sizes[-1])
     fitting = needs.largest_context(budget, chunk_rows)
@@ -204,10 +214,10 @@ def _explain(needs: _Needs, chunk_rows: int, context: int, allowed: int, overhea
     if (fitting := needs.largest_context(allowed - overhead, chunk_rows)) >= 256:
         options.append(f"context={fitting}")
     for scheme in (Scheme("int8"), Scheme("int4")):
-        if (size := replace(needs, scheme=scheme).total(chunk_rows, context) + overhead) <= allowed:
+        if (size := replace(needs, scheme=scheme).peak(chunk_rows, context) + overhead) <= allowed:
             source = " of the unquantized checkpoint" if needs.scheme else ""
             options.append(f'quantize="{scheme.kind}"{source} ({gib(size)})')
-    total, cache = needs.total(chunk_rows, context) + overhead, needs.cache(needs.pages(chunk_rows, context))
+    total, cache = needs.peak(chunk_rows, context) + overhead, needs.cache(needs.pages(chunk_rows, context))
     remedy = f"What would fit: {', or '.join(options)}." if options else "Use a smaller model or more memory."
     return (
         f"This model needs {gib(total)} with a context of {context} ({gib(needs.weights)} of weights, "

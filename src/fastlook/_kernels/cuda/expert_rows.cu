@@ -19,7 +19,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES && (!DOWN || WARPS == SLOTS), "expe
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_rows(
     const uint4* x, const Byte* routed, const Byte* shared_expert, const unsigned* routed_scales, const unsigned* shared_scales,
-    Element* out, const float* logits, const Element* apart) {
+    Element* out, const float* logits, const float* expert_scales, const Element* apart) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
   const bool is_early = DOWN || slot == TOP;
   if (!is_early) wait_and_fetch_x();
   Choice choice = {EXPERTS, 0};
-  if (DOWN || !is_early) choice = choose<DOWN>(logits, DOWN ? TOP : slot + 1);
+  if (DOWN || !is_early) choice = choose<DOWN>(logits, expert_scales, DOWN ? TOP : slot + 1);
   const Tile tile({routed, shared_expert, routed_scales, shared_scales}, __shfl_sync(ALL_LANES, choice.expert, slot), blockIdx.x);
 #pragma unroll
   for (int turn = 0; turn < STAGES; turn++) {

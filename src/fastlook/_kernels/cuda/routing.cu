@@ -6,7 +6,7 @@ constexpr int OCTETS = HIDDEN / 8, THREADS = 256, THREAD_OCTETS = ceil_div(OCTET
 
 // For a few rows: the norm and the router's logits. A block takes FEATURES of them for one row.
 extern "C" __global__ void __launch_bounds__(THREADS) router(
-    const uint4* x, const uint4* weights, const uint4* norm_weight, float eps, uint4* normalized, float* logits) {
+    const uint4* x, const uint4* weights, const uint4* router_gains, const uint4* norm_weight, float eps, uint4* normalized, float* logits) {
   DYNAMIC_SHARED(memory);
   auto& partial = *(float(*)[THREADS / 32][FEATURES + 1])memory;
   signal_next_kernel();
@@ -15,9 +15,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) router(
     for (int i = 0; i < THREAD_OCTETS; i++)
       if (const int octet = i * THREADS + threadIdx.x; octet < OCTETS) visit(i, octet);
   };
-  uint4 held[THREAD_OCTETS][FEATURES], gains[THREAD_OCTETS], values[THREAD_OCTETS];
+  uint4 held[THREAD_OCTETS][FEATURES], gains[THREAD_OCTETS], norm[THREAD_OCTETS], values[THREAD_OCTETS];
   for_each([&](int i, int octet) {
-    gains[i] = load_early(norm_weight + octet);
+    gains[i] = load_early(router_gains + octet), norm[i] = load_early(norm_weight + octet);
 #pragma unroll
     for (int f = 0; f < FEATURES; f++) held[i][f] = load_early(weights + (blockIdx.x * FEATURES + f) * OCTETS + octet);
   });
@@ -47,15 +47,15 @@ extern "C" __global__ void __launch_bounds__(THREADS) router(
   const float factor = rsqrtf(squares * (1.0f / HIDDEN) + eps);
   if (threadIdx.x < FEATURES) logits[blockIdx.y * LOGITS + blockIdx.x * FEATURES + threadIdx.x] = sum * factor;
   if (blockIdx.x == 0)
-    for_each([&](int i, int octet) { normalized[blockIdx.y * OCTETS + octet] = Eight::of(values[i]).normalized(factor, gains[i]).packed(); });
+    for_each([&](int i, int octet) { normalized[blockIdx.y * OCTETS + octet] = Eight::of(values[i]).normalized(factor, norm[i]).packed(); });
 }
 
 // A warp takes a row.
-extern "C" __global__ void __launch_bounds__(THREADS) choose_experts(const float* logits, int rows, Choice* choices) {
+extern "C" __global__ void __launch_bounds__(THREADS) choose_experts(const float* logits, const float* scales, int rows, Choice* choices) {
   signal_next_kernel();
   wait_for_earlier_kernels();
   const int row = (blockIdx.x * THREADS + threadIdx.x) / 32, slot = threadIdx.x % 32;
-  const Choice choice = choose<true>(logits + min(row, rows - 1) * LOGITS);
+  const Choice choice = choose<true>(logits + min(row, rows - 1) * LOGITS, scales);
   if (row < rows && slot < SLOTS) choices[row * SLOTS + slot] = choice;
 }
 

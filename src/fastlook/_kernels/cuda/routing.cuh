@@ -34,8 +34,9 @@ struct Choice {
 };
 
 // The whole warp calls it, and lane i gets slot i. Without WEIGHED, only the first `slots` are found.
+// `scales` are the experts' own, or null.
 template <bool WEIGHED>
-INLINE Choice choose(const float* logits, int slots = TOP) {
+INLINE Choice choose(const float* logits, const float* scales, int slots = TOP) {
   const int lane = threadIdx.x % 32;
   unsigned keys[LANE_EXPERTS], last = 0, own = 0;
 #pragma unroll
@@ -63,6 +64,7 @@ INLINE Choice choose(const float* logits, int slots = TOP) {
       if (!RENORMALIZE && 32 * i + lane < EXPERTS) sum += __expf(logit_of(keys[i]) - largest);
     sum = across_lanes(sum, Sum());
     choice.weight = lane < TOP ? __fdividef(share, sum) : sigmoid(gate);
+    if (scales && lane < TOP) choice.weight *= scales[choice.expert];
   }
   return choice;
 }

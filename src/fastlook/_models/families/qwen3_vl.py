@@ -11,7 +11,7 @@ from fastlook._models.text_models import read_decoder
 _NAMES = replace(qwen2_vl.NAMES, up=("mlp.linear_fc1",), down="mlp.linear_fc2")
 
 
-def family(checkpoint: Checkpoint) -> Family:
+def family(checkpoint: Checkpoint, text_model: str = "qwen3") -> Family:
     vision = checkpoint.config.vision_config
     tower = replace(
         qwen2_vl.read_tower(
@@ -24,7 +24,7 @@ def family(checkpoint: Checkpoint) -> Family:
     # Pairs take time, height and width in turn. Once an axis has had its share, time takes its turns.
     shares = checkpoint.config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
     return Family(
-        read_decoder(checkpoint, "qwen3", lambda n: [i % 3 * (i // 3 < shares[i % 3]) for i in range(n)]),
+        read_decoder(checkpoint, text_model, lambda n: [i % 3 * (i // 3 < shares[i % 3]) for i in range(n)]),
         qwen2_vl.QwenVision(checkpoint, tower, prefixes=("model.visual", "visual")),
         body_prefixes=("model.language_model", "model"),
     )

@@ -24,6 +24,7 @@ class ExpertsConfig:
     shared_width: int = 0  # of an expert that every token uses, scaled by a sigmoid
     renormalize: bool = True  # whether the chosen experts' weights add up to 1
     activation: Activation = "silu"
+    scaled: bool = False  # Gemma's `router`, which has its own norm weights and scales each expert's result
 
     @property
     def sharded(self) -> dict[str, str]:
@@ -50,8 +51,9 @@ class ExpertsConfig:
         return (self.top + 1) * (max(self.width, self.shared_width) + hidden + 8) + 2 * self.router_rows
 
     def load(self, loader: Loader, hidden: int) -> "Experts":
+        """`loader` is at the scope that holds `experts`."""
         weights, (gate_up, down) = loader.weights, self.stacks(hidden)
-        gates = [weights.tensor("gate.weight", self.count, hidden)]
+        gates = [weights.tensor("router.proj.weight" if self.scaled else "gate.weight", self.count, hidden)]
         if self.shared_width:
             gates.append(weights.tensor("shared_expert_gate.weight", 1, hidden))
         router = F.pad(torch.cat(gates), (0, 0, 0, self.router_rows - sum(map(len, gates))))
@@ -66,7 +68,12 @@ class ExpertsConfig:
             reading().linear(down),
         )
         shared = tuple(map(loader.under("shared_expert").linear, self.projections(hidden)))
-        return Experts(Mixture(self.count, self.top, self.renormalize, self.activation, *linears, shared))
+        mixture = Mixture(self.count, self.top, self.renormalize, self.activation, *linears, shared)
+        if self.scaled:
+            gains = weights.tensor("router.scale", hidden) * hidden**-0.5
+            scales = weights.tensor("router.per_expert_scale", self.count).float()
+            mixture = replace(mixture, router_gains=gains, scales=scales)
+        return Experts(mixture)
 
 
 @dataclass(frozen=True, eq=False)
