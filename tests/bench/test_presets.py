@@ -9,6 +9,11 @@ from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.reference import unfilled_model
 from fastlook._bench.workload import FOLLOW_UP, photos
+from fastlook._checkpoint.weights import Weights
+from fastlook._models.layers.experts import ExpertsConfig
+from fastlook._models.layers.loader import Loader
+from fastlook._ops.reference import Ops
+from fastlook._ops.types import Norm
 from tests.prompt.support import builder_for
 from tests.support.full_size import FullSize
 
@@ -53,3 +58,12 @@ def test_random_weights_depend_on_the_name_and_not_on_layout_or_dtype():
     weights = drawn("language_model.model.layers.0.mlp.up_proj.weight")
     assert weights.equal(drawn("model.language_model.layers.0.mlp.up_proj.weight", torch.float32))
     assert not weights.equal(drawn("model.language_model.layers.1.mlp.up_proj.weight"))
+
+
+def test_random_routers_spread_rows_over_experts_that_take_small_steps():
+    ops, x = Ops(CPU, torch.float32), torch.randn(256, 256, generator=torch.Generator().manual_seed(0))
+    loader = Loader(Weights(RandomSource(), CPU, torch.float32, "model.layers.1.mlp."), ops)
+    experts = ExpertsConfig(32, 4, 16).load(loader, 256)
+    step = experts(ops, x, Norm(torch.ones(256), 1e-6), torch.zeros_like(x))
+    assert len(experts.mixture.views) == 32
+    assert 0.05 < step.std() < 0.4

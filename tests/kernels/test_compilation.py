@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fastlook._errors import FastlookWarning
-from fastlook._kernels import compiler, flash
+from fastlook._kernels import compiler, experts, flash
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.linear import Epilogue, Fusion, plan_linear
@@ -46,6 +46,10 @@ def test_every_source_compiles(card):
     ]
     kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, 16, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
+    stacks = experts.Stack(Format.INT4, 1024, 2048, 64), experts.Stack(Format.DENSE, 2048, 512, 0)
+    layer = experts.Layer(256, 8, True, "silu", experts.Shared.AS_SLOT, 264, *stacks)
+    mixture = experts.plan_experts(card, layer, experts.Tuning())
+    kernels += [mixture.router, mixture.rows[1], mixture.groups[0]]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
     programs += [
         Program.of("unpack.cu", FORMAT=kind, K=4096, GROUP=128) for kind in (Format.INT4, Format.GROUPED_FP8)

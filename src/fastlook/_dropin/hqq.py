@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields
 from itertools import accumulate, pairwise
 from typing import Any, cast
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -61,12 +62,12 @@ def is_hqq(module: object) -> bool:
 
 
 def _quantized_linears(model: nn.Module, prefix: str, layers: int) -> Iterator[dict[str, Any]]:
+    modules = WeakValueDictionary(model.named_modules())  # a layer that is replaced must be freed
     for index in range(layers):
         for names in _LINEARS:
             paths = [f"{prefix}layers.{index}.{name}" for name in names]
-            parts = {path: model.get_submodule(path) for path in paths}
-            if any(is_hqq(part) or isinstance(part, Int4Linear) for part in parts.values()):
-                yield parts
+            if any(is_hqq(part) or isinstance(part, Int4Linear) for part in map(modules.get, paths)):
+                yield {path: model.get_submodule(path) for path in paths}
 
 
 def _scheme_of(path: str, layer: Any) -> Scheme:

@@ -102,8 +102,9 @@ def plan_experts(card: Card, layer: Layer, tuning: Tuning) -> Plan:
         fitting = max((room - fixed) // (warps * stack.stage_bytes), 1)
         stages = min(tuning.down_stages if down else tuning.up_stages, turns, fitting)
         size = fixed + warps * stages * stack.stage_bytes
-        # At most 64 registers a thread, so that all blocks of both launches can be running at once.
-        return kernel("expert_rows", down, warps, size, 32 // warps, STAGES=stages, PREFETCH=tuning.prefetch)
+        # 64 registers a thread let all blocks of both launches run at once. Groups of 32 need more.
+        blocks = max((24 if stack.group == 32 else 32) // warps, 1)
+        return kernel("expert_rows", down, warps, size, blocks, STAGES=stages, PREFETCH=tuning.prefetch)
 
     def for_groups(stack: Stack, down: bool) -> Kernel:
         warps, steps = tuning.group_warps, tuning.stage_steps

@@ -61,7 +61,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
   }
 
   float sums[1][4] = {};
-#pragma unroll 2
+#pragma unroll(FORMAT == DENSE ? 2 : 1)
   for (int turn = 0; turn < TURNS; turn++) {
     Stage& stage = shared.rings[warp][turn % STAGES];
     await_copies<STAGES - 1>();

@@ -6,7 +6,6 @@
 
 constexpr int TILES = N / 16, PARTNER = DOWN ? 8 : N / 2, STEP_OCTETS = STEP_COLUMNS / 8;
 constexpr int EIGHT_ROWS_BYTES = HAS_SLABS ? STEPS * SLAB_BYTES : 8 * ROW_BYTES;
-constexpr int CHUNK = SPAN < 64 ? SPAN : 64;  // columns that are decoded at once
 
 struct Stage {
   uint4 halves[2][SLAB_BYTES / 16];  // each is a `Slab`
@@ -64,46 +63,47 @@ struct Tile {
   template <int EIGHTS, class X>
   INLINE void multiply(float (&sums)[EIGHTS][4], const Stage& stage, int rows, X x) const {
     const unsigned quad = threadIdx.x % 32 / 4, quad_lane = threadIdx.x % 4;
-    uint4 bytes[2][2];  // [segment][half]
-    RowScales scales[2];
+    constexpr int TOGETHER = EIGHTS == 1 && HAS_ZEROS ? 1 : 2;  // two would spill in expert_rows.cu
+    constexpr int CHUNK = SPAN < 64 ? SPAN : 64, RUNS = CHUNK / 32;  // columns that are decoded at once
+#pragma unroll 1
+    for (int first = 0; first < 2; first += TOGETHER) {
+      uint4 bytes[TOGETHER][2];  // [segment][half]
 #pragma unroll
-    for (int half = 0; half < 2; half++) {
+      for (int i = 0; i < 2 * TOGETHER; i++) bytes[i / 2][i % 2] = stage.halves[i % 2][quad * 8 + swizzled(quad, (first + i / 2) * 4 + quad_lane)];
 #pragma unroll
-      for (int segment = 0; segment < 2; segment++) bytes[segment][half] = stage.halves[half][quad * 8 + swizzled(quad, segment * 4 + quad_lane)];
-      if constexpr (GROUP != 0) scales[half] = ((const RowScales*)(stage.halves[half] + 64))[quad];
-    }
+      for (int chunk = 0; chunk < TOGETHER * SEGMENT_COLUMNS / CHUNK; chunk++) {
+        uint4 a[RUNS][2];
+        float2 scale_zero[2];
 #pragma unroll
-    for (int chunk = 0; chunk < STEP_COLUMNS / CHUNK; chunk++) {
-      constexpr int RUNS = CHUNK / 32;
-      uint4 a[RUNS][2];
-      float2 scale_zero[2];
-#pragma unroll
-      for (int i = 0; i < 2 * RUNS; i++) {
-        const int run = chunk * RUNS + i / 2, octet = run % OCTETS, pair = i % 2 * 2;
-        const uint4 &near = bytes[run / OCTETS][0], &far = bytes[run / OCTETS][1];
-        a[i / 2][i % 2] = {decode(near, octet, pair), decode(far, octet, pair), decode(near, octet, pair + 1), decode(far, octet, pair + 1)};
-      }
-#pragma unroll
-      for (int half = 0; half < 2; half++)
-        if (FORMAT != DENSE) scale_zero[half] = scale_and_zero(GROUP ? scales[half].at[chunk * CHUNK / SPAN] : row_scales[half]);
-#pragma unroll
-      for (int eight = 0; eight < EIGHTS; eight++) {
-        if (eight && 8 * eight >= rows) break;
-        float dot[4] = {}, x_sum[4] = {};
-#pragma unroll
-        for (int within = 0; within < RUNS; within++) {
-          const int run = chunk * RUNS + within;
-          const uint4 b = x(eight, run / OCTETS * (SEGMENT_COLUMNS / 8) + octet_column(quad_lane, run % OCTETS) / 8);
-#pragma unroll
-          for (int i = 0; i < 2; i++) {
-            mma(FORMAT == DENSE ? sums[eight] : dot, a[within][i], word(b, 2 * i), word(b, 2 * i + 1));
-            if (HAS_ZEROS) mma(x_sum, {ONES, ONES, ONES, ONES}, word(b, 2 * i), word(b, 2 * i + 1));
-          }
+        for (int i = 0; i < 2 * RUNS; i++) {
+          const int run = chunk * RUNS + i / 2, octet = run % OCTETS, pair = i % 2 * 2;
+          const uint4 &near = bytes[run / OCTETS][0], &far = bytes[run / OCTETS][1];
+          a[i / 2][i % 2] = {decode(near, octet, pair), decode(far, octet, pair), decode(near, octet, pair + 1), decode(far, octet, pair + 1)};
         }
 #pragma unroll
-        for (int i = 0; i < 4; i++) {
-          if (HAS_ZEROS) dot[i] -= (scale_zero[i / 2].y + CODE_OFFSET) * x_sum[i];
-          if (FORMAT != DENSE) sums[eight][i] += scale_zero[i / 2].x * dot[i];
+        for (int half = 0; half < 2; half++) {
+          const int group = (first * SEGMENT_COLUMNS + chunk * CHUNK) / SPAN;
+          if (FORMAT != DENSE) scale_zero[half] = scale_and_zero(GROUP ? ((const RowScales*)(stage.halves[half] + 64))[quad].at[group] : row_scales[half]);
+        }
+#pragma unroll
+        for (int eight = 0; eight < EIGHTS; eight++) {
+          if (eight && 8 * eight >= rows) break;
+          float dot[4] = {}, x_sum[4] = {};
+#pragma unroll
+          for (int within = 0; within < RUNS; within++) {
+            const int run = chunk * RUNS + within;
+            const uint4 b = x(eight, (first + run / OCTETS) * (SEGMENT_COLUMNS / 8) + octet_column(quad_lane, run % OCTETS) / 8);
+#pragma unroll
+            for (int i = 0; i < 2; i++) {
+              mma(FORMAT == DENSE ? sums[eight] : dot, a[within][i], word(b, 2 * i), word(b, 2 * i + 1));
+              if (HAS_ZEROS) mma(x_sum, {ONES, ONES, ONES, ONES}, word(b, 2 * i), word(b, 2 * i + 1));
+            }
+          }
+#pragma unroll
+          for (int i = 0; i < 4; i++) {
+            if (HAS_ZEROS) dot[i] -= (scale_zero[i / 2].y + CODE_OFFSET) * x_sum[i];
+            if (FORMAT != DENSE) sums[eight][i] += scale_zero[i / 2].x * dot[i];
+          }
         }
       }
     }
