@@ -280,7 +280,9 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     model.save_pretrained(folder, **saving)
     tokenizer = tiny_tokenizer()
     qwen_image = "<|vision_start|><|image_pad|><|vision_end|>"
-    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE)
+    tokenizer.chat_template = TEMPLATE.replace(
+        "PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE
+    )
     tokenizer.save_pretrained(folder)
     if image_settings:
         (folder / "preprocessor_config.json").write_text(json.dumps(image_settings | (images or {})))
