@@ -44,7 +44,7 @@ def test_layers_are_replaced_and_both_models_compute_what_hqq_did(family, settin
         torch.testing.assert_close(own_logits(model, family, images), expected, atol=1e-3, rtol=0)
         new = [module for module in layers.modules() if isinstance(module, Int4Linear)]
         assert len(new) == len(old) == 14
-        assert storages([module.product for module in new]) == shared
+        assert storages([module.linear for module in new]) == shared
     assert not any(reference() for reference in old)
 
 

@@ -67,9 +67,7 @@ class StackedExperts(WeightSource):
             transposed = self._has_shape(f"{scope}down_proj", rows // 2, columns)
         if transposed:
             stored = self._source.tensor(name, (self._count, columns, rows), device, dtype)
-            for expert in stored:  # in place, since the stack is the largest thing that loading holds
-                expert.view(rows, columns).copy_(expert.T.clone(memory_format=torch.contiguous_format))
-            return stored.view(-1, columns)
+            return stored.mT.contiguous().flatten(0, 1)
         return self._source.tensor(name, (self._count, rows, columns), device, dtype).flatten(0, 1)
 
     def _has_shape(self, name: str, rows: int, columns: int) -> bool:

@@ -102,6 +102,7 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
         replays=ops.replays and config.graphs_tower,
         on_cpu=device.type == "cpu",
         max_running=config.max_running,
+        ranks=config.tensor_parallel,
     )
     return Setup(config, ops, plan)
 

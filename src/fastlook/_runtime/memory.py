@@ -50,6 +50,7 @@ class _Needs:
     family: Family
     itemsize: int
     scheme: Scheme | None
+    ranks: int = 1
     embedding_on_host: bool = False
 
     @cached_property
@@ -67,10 +68,10 @@ class _Needs:
 
     @cached_property
     def loading(self) -> int:
-        """A layer's experts are read whole, then quantized and packed, before there is a cache."""
+        """A layer's experts are read whole, then transposed or quantized, before there is a cache."""
         config = self.family.decoder
         stacks = (stack.shape for each in config.experts for stack in each.stacks(config.hidden_size))
-        return max(map(math.prod, stacks), default=0) * (self.itemsize + 2 * bool(self.scheme))
+        return 2 * max(map(math.prod, stacks), default=0) * self.ranks * self.itemsize
 
     def pages(self, chunk_rows: int, context: int) -> list[int]:
         """What one sequence holds of each cache group, and the reserved page."""
@@ -160,9 +161,10 @@ def plan_memory(
     replays: bool = False,
     on_cpu: bool = False,
     max_running: int | None = None,
+    ranks: int = 1,
 ) -> MemoryPlan:
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
-    needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
+    needs, budget = _Needs(family, itemsize, scheme, ranks), allowed - overhead
     least = context or min(_USEFUL_CONTEXT, family.decoder.max_positions)
     if reads_host_memory and (scheme or needs.peak(chunk_sizes[-1], least) > budget):
         needs = replace(needs, embedding_on_host=True)  # memory matters, and a step reads few of its rows
