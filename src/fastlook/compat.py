@@ -42,6 +42,8 @@ class HFGenerator:
             top_p=1.0,
             min_p=0.0,
             repetition_penalty=1.0,
+            no_repeat_ngram_size=0,
+            min_tokens=0,
         )
         config = family_of(describe(model, tokenizer)).decoder
         read_settings(self._options, {}, config.vocab_size)

@@ -186,6 +186,9 @@ def test_a_format_picks_the_likeliest_allowed_token_and_can_be_cut_short(model):
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, "1", True, [1], 1j, -(10**5000)]
 REFUSED = {
     "max_tokens": [*NOT_NUMBERS, 0, -1, 1.5],
+    "min_tokens": [*NOT_NUMBERS, -1, 2],
+    "no_repeat_ngram_size": [*NOT_NUMBERS, -1, 257],
+    "stop_on_repeat": [1, "no"],
     "temperature": [*NOT_NUMBERS, -0.1, 101],
     "top_k": [*NOT_NUMBERS, -1, 0.5],
     "top_p": [*NOT_NUMBERS, -0.1, 1.1],

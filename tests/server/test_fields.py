@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 import fastlook
 from tests.server.harness import CHAT, HELLO, SHORT, about, data_url, error_of, events, picture, serving
 from tests.server.test_requests import EDGES, answer, places, text
-from tests.support.checkpoints import tiny_checkpoint, token_id
+from tests.support.checkpoints import EOS, tiny_checkpoint, token_id
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model wrote the special token")
 ONLY_RED = {"enum": ["red"]}
@@ -97,6 +97,14 @@ def test_pixel_bounds_resize_the_picture_for_other_families(http, model):
 def test_special_tokens_can_be_kept(http):
     bias = {"logit_bias": {str(token_id("<row_1_col_4>")): 100}, "max_tokens": 1}
     assert (text(http, **bias), text(http, **bias, skip_special_tokens=False)) == ("", "<row_1_col_4>")
+
+
+def test_the_options_against_loops_reach_the_model(http):
+    looping = {"regex": "(ab){400}", "max_tokens": 400, "stop_on_repeat": True}
+    assert answer(http, **looping)["choices"][0]["finish_reason"] == "repetition"
+    eager = {"regex": "[0-9]+", "logit_bias": {str(token_id(EOS)): 100}, "max_tokens": 20}
+    assert len(text(http, **eager, min_tokens=4)) == 4
+    assert len(set(text(http, regex="[0-9]{10}", max_tokens=10, no_repeat_ngram_size=1))) == 10
 
 
 def test_an_unknown_field_is_logged_once_and_as_text(http, caplog):

@@ -15,11 +15,11 @@ _END_OF_TURN = ("<end_of_utterance>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>
 # What transformers assumes for a checkpoint that samples and does not say how.
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
 _RENAMED = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
+_OFF_AT_ZERO = {"min_new_tokens": "min_tokens", "no_repeat_ngram_size": "no_repeat_ngram_size"}
 # These change an answer and are not followed, unless they have the value here, which does nothing.
 _IGNORED = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "guidance_scale", "encoder_repetition_penalty"), 1),
-    **dict.fromkeys(("min_length", "min_new_tokens", "penalty_alpha", "token_healing"), 0),
-    **dict.fromkeys(("no_repeat_ngram_size", "encoder_no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("min_length", "penalty_alpha", "token_healing", "encoder_no_repeat_ngram_size"), 0),
     **dict.fromkeys(("bad_words_ids", "begin_suppress_tokens", "sequence_bias", "force_words_ids")),
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty")),
     **dict.fromkeys(("constraints", "dola_layers", "max_time", "watermarking_config")),
@@ -49,6 +49,7 @@ def sampling_defaults(generation: Mapping[str, Any]) -> dict[str, Any]:
     if stated.get("repetition_penalty", 1) != 1:
         defaults["repetition_penalty"] = stated["repetition_penalty"]
     defaults |= {option: stated[key] for key, option in _RENAMED.items() if key in stated}
+    defaults |= {option: stated[key] for key, option in _OFF_AT_ZERO.items() if stated.get(key)}
     if suppressed := _take_suppressed(stated):
         defaults["suppress_tokens"] = suppressed
     neutral = _IGNORED | (_IGNORED_IN_SAMPLING if stated.get("do_sample") else {})
@@ -76,7 +77,7 @@ def _take_suppressed(stated: dict[str, Any]) -> list[int]:
 
 def generation_config(eos_token_ids: Collection[int], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """A generation config from which the functions above give these values back."""
-    keys = {option: key for key, option in _RENAMED.items()}
+    keys = {option: key for key, option in (_RENAMED | _OFF_AT_ZERO).items()}
     config = {keys.get(option, option): value for option, value in defaults.items()}
     config["eos_token_id"] = sorted(eos_token_ids)
     if defaults.get("temperature"):

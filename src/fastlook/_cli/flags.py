@@ -87,6 +87,7 @@ LIMIT_FLAGS = {
 
 GENERATE_FLAGS = {
     "max_tokens": Flag(int, "N", "Most tokens in an answer. Default: until the model or the context ends."),
+    "min_tokens": Flag(int, "N", "Fewest tokens before the model or --stop may end an answer."),
     "temperature": Flag(float, "X", "0 is greedy. Sampling defaults come from the checkpoint."),
     "top_k": Flag(int, "N", "Sample from the N likeliest tokens; 0 keeps all."),
     "top_p": Flag(float, "X", "Sample from the likeliest tokens whose probabilities add up to X."),
@@ -94,9 +95,11 @@ GENERATE_FLAGS = {
     "repetition_penalty": Flag(float, "X", "Above 1, discourages tokens that have appeared."),
     "presence_penalty": Flag(float, "X", "Taken from the logit of a token that is in the answer."),
     "frequency_penalty": Flag(float, "X", "Taken from a token's logit for each time it is in the answer."),
+    "no_repeat_ngram_size": Flag(int, "N", "No run of N tokens comes twice, even in a table."),
     "logit_bias": Flag(list[str], "ID=X", "Add X to a token's logit. May be repeated.", _read_biases),
     "seed": Flag(int, "N", "Makes sampling repeatable."),
     "stop": Flag(list[str], "TEXT", "End the answer before this text. May be repeated."),
+    "stop_on_repeat": Flag(bool, None, "End an answer that has fallen into a cycle.", negatable=True),
     "logprobs": Flag(int, "N", "Report log-probabilities, with the N likeliest tokens at each place."),
     "ignore_eos": Flag(bool, None, "Go on past the model's end tokens."),
     "skip_special_tokens": Flag(
@@ -115,7 +118,13 @@ GENERATE_FLAGS = {
 
 _DEFAULTS = (
     *("max_tokens", "max_image_tokens", "temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *(
+        "repetition_penalty",
+        "presence_penalty",
+        "frequency_penalty",
+        "no_repeat_ngram_size",
+        "stop_on_repeat",
+    ),
     *("thinking", "max_thinking_tokens", "template_options"),
 )
 

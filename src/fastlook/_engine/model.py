@@ -6,6 +6,7 @@ import weakref
 from collections import abc
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import torch
@@ -187,8 +188,13 @@ class Model(BaseModel):
                 built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
             )
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
+            ends = frozenset(token for token in reply.end_tokens if token < self._vocab_size)
             sequence = Sequence(
-                built, settings.sampling, min(settings.max_tokens or room, room), reply.grammar, trace
+                built,
+                replace(settings.sampling, end_tokens=ends),
+                min(settings.max_tokens or room, room),
+                reply.grammar,
+                trace,
             )
             self._check_known(max(built.text_ids(), default=0))
             request = Request(sequence, reply, self._vocabulary, started, send, streams)

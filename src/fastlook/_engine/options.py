@@ -11,6 +11,7 @@ class Options(TypedDict, total=False):
     """None means the default: the checkpoint's where it has one."""
 
     max_tokens: int | None  # default: until an end token or the end of the context
+    min_tokens: int | None  # before an end token or a stop string may end the answer
     temperature: float | None  # 0 is greedy
     top_k: int | None  # 0 keeps every token
     top_p: float | None
@@ -18,9 +19,11 @@ class Options(TypedDict, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    no_repeat_ngram_size: int | None  # no run of this many tokens comes twice, the prompt included
     logit_bias: Mapping[int, float] | None
     seed: int | None
     stop: str | Sequence[str] | None
+    stop_on_repeat: bool | None  # end an answer that has fallen into a cycle
     logprobs: int | None  # 0 reports the chosen tokens; n adds the n likeliest at each place, up to 20
     ignore_eos: bool | None
     skip_special_tokens: bool | None  # default: True

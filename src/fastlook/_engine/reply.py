@@ -3,6 +3,7 @@
 import warnings
 from dataclasses import dataclass
 
+from fastlook._engine.cycles import CycleDetector
 from fastlook._engine.settings import Settings
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._prompt.builder import PromptBuilder
@@ -21,6 +22,7 @@ class Reply:
     grammar: Grammar | None  # None when nothing is constrained, since a mask costs time on every token
     answer_format: FormatGrammar | None
     end_tokens: frozenset[int]
+    cycles: CycleDetector | None
 
 
 def plan_reply(
@@ -63,7 +65,9 @@ def plan_reply(
         lead="" if lead is None and settings.continue_final_message else lead,
         splitter=None if phase is Phase.ANSWER else Splitter(thinking, phase),
     )
-    return Reply(text, grammar, held, ends)
+    return Reply(
+        text, grammar, held, ends, CycleDetector(vocabulary.spelled) if settings.stop_on_repeat else None
+    )
 
 
 def _splits(thinking: Thinking, settings: Settings) -> bool:

@@ -31,6 +31,7 @@ class Request:
         self._vocabulary = vocabulary
         self._end_tokens = reply.end_tokens
         self._format = reply.answer_format
+        self._cycles = reply.cycles
         self._streams = streams
         self._text = reply.text
         self._pieces: list[str] = []
@@ -55,9 +56,12 @@ class Request:
             sequence.grammar.accept(token)
             if not sequence.grammar.binds:
                 sequence.grammar = None
+        self._text.may_stop = sequence.generated > sequence.sampling.min_tokens
         text = self._text.push(token)
         if self._text.stopped or (sequence.grammar and sequence.grammar.complete):
             return self._finish(text, "stop")
+        if self._cycles and self._cycles.push(token):
+            return self._finish(text, "repetition")
         if len(sequence.tokens) == sequence.limit:
             return self._finish(text, "length")
         if self._text.thought:

@@ -12,10 +12,10 @@ from typing import Any
 from fastlook._engine.options import Options
 from fastlook._errors import InputError, LimitError
 from fastlook._prompt.thinking import SWITCH
-from fastlook._runtime.sampling import Sampling
+from fastlook._runtime.sampling import NEVER, Sampling
 
 _MAX_LOGPROBS = 20
-_NEVER = -1e4  # a bias that is finite, so that a format which allows nothing else can still be met
+_MAX_NGRAM = 256  # each token of the prompt costs this much work
 _MAX_STOP_STRINGS = 256  # each is searched for after every token, on the thread that all requests share
 
 
@@ -25,6 +25,7 @@ class Settings:
     max_tokens: int | None
     max_image_tokens: int | None
     stop: tuple[str, ...]
+    stop_on_repeat: bool
     ignore_eos: bool
     skip_special_tokens: bool
     raw: bool
@@ -130,7 +131,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     def number(name: str, default: float, low: float, high: float) -> float:
         return _number(name, values.get(name, default), low, high)
 
-    suppressed = {token: _NEVER for token in defaults.get("suppress_tokens", ()) if 0 <= token < vocab_size}
+    suppressed = {token: NEVER for token in defaults.get("suppress_tokens", ()) if 0 <= token < vocab_size}
     seed = optional("seed", -(2**63), 2**64 - 1)
     sampling = Sampling(
         seed=secrets.randbits(64) if seed is None else seed,
@@ -143,13 +144,21 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         frequency_penalty=number("frequency_penalty", 0, -2, 2),
         logit_bias=suppressed | _biases(values.get("logit_bias", {}), vocab_size),
         logprobs=optional("logprobs", 0, _MAX_LOGPROBS),
+        no_repeat_ngram_size=optional("no_repeat_ngram_size", 0, _MAX_NGRAM) or 0,
+        min_tokens=optional("min_tokens", 0) or 0,
     )
+    max_tokens = optional("max_tokens", 1)
+    if "min_tokens" in given and sampling.min_tokens > (max_tokens or math.inf):
+        raise InputError(
+            f"min_tokens is above max_tokens ({max_tokens}). Lower it, or raise that.", "min_tokens"
+        )
     template_options = _template_options(given)
     return Settings(
         sampling=sampling,
-        max_tokens=optional("max_tokens", 1),
+        max_tokens=max_tokens,
         max_image_tokens=optional("max_image_tokens", 1),
         stop=_stop_strings(values.get("stop", ())),
+        stop_on_repeat=_flag("stop_on_repeat", values.get("stop_on_repeat", False)),
         ignore_eos=_flag("ignore_eos", values.get("ignore_eos", False)),
         skip_special_tokens=_flag("skip_special_tokens", values.get("skip_special_tokens", True)),
         raw=_flag("raw", values.get("raw", False)),

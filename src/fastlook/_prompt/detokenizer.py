@@ -123,6 +123,7 @@ class TextStream:
     ) -> None:
         """`lead` is dropped from the answer's start. By default it is the space that the tokenizer drops."""
         self.stopped = False
+        self.may_stop = True  # until it is set again, stop strings are text
         self.thought = ""  # not yet taken
         self._vocabulary = vocabulary
         self._splitter = splitter
@@ -228,8 +229,8 @@ class TextStream:
     def _answer(self, text: str) -> str:
         if self._lead:
             text, self._lead = drop_start(text, self._lead)
-        if not self._stop:
-            return text
+        if not self._stop or not self.may_stop:
+            return self._visible(text)
         text = self._held + text
         if found := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""

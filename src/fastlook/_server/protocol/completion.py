@@ -109,6 +109,9 @@ def common_options(request: CommonRequest) -> Options:
         stop=[text for text in request.stop or () if text] or None,
         ignore_eos=request.ignore_eos,
         skip_special_tokens=request.skip_special_tokens,
+        min_tokens=request.min_tokens,
+        no_repeat_ngram_size=request.no_repeat_ngram_size,
+        stop_on_repeat=request.stop_on_repeat,
     )
 
 

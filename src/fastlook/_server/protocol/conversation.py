@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 SHARED_FIELDS = frozenset(
     """stream temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty seed
     ignore_eos skip_special_tokens regex choices max_image_tokens mm_processor_kwargs chat_template_kwargs
-    max_thinking_tokens""".split()  # noqa: SIM905
+    max_thinking_tokens min_tokens no_repeat_ngram_size stop_on_repeat""".split()  # noqa: SIM905
 )
 _SWITCH = "enable_thinking"
 

@@ -282,6 +282,9 @@ class CommonRequest(Request):
     regex: str | None = None
     choices: Strings | None = None
     skip_special_tokens: bool | None = None
+    min_tokens: int | None = None
+    no_repeat_ngram_size: int | None = None
+    stop_on_repeat: bool | None = None
     # vLLM's.
     guided_json: Schema | None = None
     guided_regex: str | None = None
