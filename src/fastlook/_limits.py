@@ -13,8 +13,11 @@ class Limits:
 
     max_image_pixels: int = 250_000_000
     max_image_bytes: int = 256 * 2**20
-    max_images: int = 64
+    max_images: int = 64  # a clip counts as one
     max_schema_bytes: int = 256 * 2**10
+    max_video_bytes: int = 4 * 2**30
+    max_video_pixels: int = 40_000_000  # of one frame
+    max_video_decode_seconds: int = 60
 
     def __post_init__(self) -> None:
         for field in fields(self):

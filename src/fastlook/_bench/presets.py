@@ -1,6 +1,6 @@
 """Well-known models at their true shapes, with no weights to download."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -19,11 +19,11 @@ class Preset:
         return self.config["text_config"]
 
 
-def _template(turn: str, image: str, reply: str, opening: str = "") -> str:
+def _template(turn: str, image: str, reply: str, opening: str = "", video: str = "") -> str:
     """`turn` is written once a message, with PARTS standing for its images and texts."""
     parts = (
         "{% for part in message.content %}"
-        f"{{{{ {image!r} if part.type == 'image' else part.text }}}}"
+        f"{{{{ {image!r} if part.type == 'image' else {video!r} if part.type == 'video' else part.text }}}}"
         "{% endfor %}"
     )
     return (
@@ -160,6 +160,7 @@ def _qwen(
         template=_template(
             "<|im_start|>{{ message.role + '\\n' }}PARTS<|im_end|>{{ '\\n' }}",
             image="<|vision_start|><|image_pad|><|vision_end|>",
+            video="<|vision_start|><|video_pad|><|vision_end|>",
             reply="<|im_start|>assistant\n",
             opening=opening,
         ),
@@ -198,7 +199,12 @@ def _qwen3_vl(text: dict[str, Any], tower: dict[str, Any], *, tied: bool) -> Pre
         },
         "tie_word_embeddings": tied,
     }
-    return _qwen(config, (65536, 16777216), _EVEN_COLORS, "Qwen3VLProcessor")
+    preset = _qwen(config, (65536, 16777216), _EVEN_COLORS, "Qwen3VLProcessor")
+    video = {
+        "video_processor_type": "Qwen3VLVideoProcessor",
+        "size": {"shortest_edge": 4096, "longest_edge": 25165824},
+    }
+    return replace(preset, processor_config=preset.processor_config | {"video_processor": video})
 
 
 def _qwen2_5_vl() -> Preset:

@@ -80,8 +80,11 @@ class Report:
             modes["transformers compiled"] = peer.compiled
         for name, measure in modes.items():
             with self.optional(name):
-                self._peers[name] = measure(self._settings.max_tokens, self._settings.runs)
-                self._progress({"peer": name, **self._peers[name]})
+                self.record_peer(name, measure(self._settings.max_tokens, self._settings.runs))
+
+    def record_peer(self, name: str, figures: dict[str, float]) -> None:
+        self._peers[name] = figures
+        self._progress({"peer": name, **figures})
 
     def as_json(self, device: "torch.device") -> dict[str, Any]:
         from fastlook._bench.machine import hardware, versions

@@ -26,6 +26,10 @@ def run_benchmark(settings: Settings, progress: Progress) -> dict[str, Any]:
         from fastlook._bench.speech_run import run_speech_benchmark
 
         return run_speech_benchmark(settings, report)
+    if settings.video:
+        from fastlook._bench.video_run import run_video_benchmark
+
+        return run_video_benchmark(settings, report)
     return _Run(settings, report).complete()
 
 

@@ -23,6 +23,7 @@ class Settings:
     sampled: bool = False
     schema: bool = False
     http: bool = False
+    video: bool = False
     requests: int | None = None
     from_disk: Path | None = None
     peer: str | None = None
@@ -38,14 +39,21 @@ class Settings:
         for name in ("model", *CHECKPOINT_PARTS):
             if self.preset and name in self.loading:
                 raise InputError(f"{flag_name(name)} cannot go with --preset, which is a whole model.", name)
-        for name in ("schema", "http", "requests", "from_disk"):
+        for name in ("schema", "http", "requests", "from_disk", "video"):
             if self.preset in SPEECH_PRESETS and getattr(self, name):
                 raise InputError(f"{flag_name(name)} does not apply to a speech preset.", name)
+        for name in ("sampled", "schema", "http", "requests", "profile"):
+            if self.video and getattr(self, name):
+                raise InputError(f"{flag_name(name)} cannot go with --video, which times first tokens.", name)
         if self.from_disk and not self.preset:
             raise InputError("--from-disk needs --preset. A --model is always read from disk.", "from_disk")
         if self.profile and not self.profile.parent.is_dir():
             raise InputError(f"--profile: there is no folder {self.profile.parent}.", "profile")
-        for name, packages in (("schema", ["llguidance"]), ("http", ["fastapi", "uvicorn"])):
+        for name, packages in (
+            ("schema", ["llguidance"]),
+            ("video", ["av"]),
+            ("http", ["fastapi", "uvicorn"]),
+        ):
             if getattr(self, name) and (missing := [each for each in packages if find_spec(each) is None]):
                 raise InputError(f"{flag_name(name)} needs a package: pip install {' '.join(missing)}", name)
 

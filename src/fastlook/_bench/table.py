@@ -4,6 +4,7 @@ from typing import Any
 
 _FIGURES = {
     "ttft_ms": "First token, ms",
+    "video_decode_ms": "  of which decoding the clip",
     "decode_tok_s": "Decoding, tokens/s",
     "bandwidth_fraction": "Share of memory bandwidth",
     "followup_ttft_ms": "First token of a follow-up, ms",

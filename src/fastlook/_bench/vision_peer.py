@@ -12,9 +12,18 @@ from fastlook._bench.reference import model_inputs, random_model
 from fastlook._bench.workload import QUESTION
 
 
-class VisionPeer(Peer):
-    """A preset's folder gets the preset's random weights; a model's name or folder gets its own."""
+def load_peer(
+    model: str | Path, device: torch.device, dtype: torch.dtype, is_preset: bool
+) -> tuple[Any, Any]:
+    """The processor and the model. A preset's folder gets its random weights, and any other its own."""
+    processor = transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
+    if is_preset:
+        return processor, random_model(Path(model), device, dtype)
+    loader = transformers.AutoModelForImageTextToText
+    return processor, loader.from_pretrained(model, dtype=dtype, trust_remote_code=False).to(device)
 
+
+class VisionPeer(Peer):
     def __init__(
         self,
         model: str | Path,
@@ -26,12 +35,7 @@ class VisionPeer(Peer):
     ) -> None:
         super().__init__(device)
         self._photos, self._dtype = photos, dtype
-        self._processor = transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
-        if is_preset:
-            self._model = random_model(Path(model), device, dtype)
-        else:
-            loader = transformers.AutoModelForImageTextToText
-            self._model = loader.from_pretrained(model, dtype=dtype, trust_remote_code=False).to(device)
+        self._processor, self._model = load_peer(model, device, dtype, is_preset)
 
     def _next_input(self) -> bytes:
         return next(self._photos)

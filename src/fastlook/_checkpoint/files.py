@@ -40,6 +40,7 @@ _METADATA_FILES = (
     "quantize_config.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
 )
 _LISTING_SECONDS, _CHECKING_SECONDS = 30, 5
 _HUB_PAGE = re.compile(r"https?://[^/]+/([\w.-]+/[\w.-]+)")

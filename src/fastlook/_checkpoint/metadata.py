@@ -70,6 +70,8 @@ def read_tokenizer(files: Files, config: "PreTrainedConfig") -> "PreTrainedToken
 def read_processor(files: Files) -> tuple[dict[str, Any], dict[str, Any]]:
     """The image processor's settings and the processor's own. transformers 5 saves the one in the other."""
     processor = files.json("processor_config.json")
+    if video := files.json("video_preprocessor_config.json"):
+        processor.setdefault("video_processor", video)
     return processor.pop("image_processor", None) or files.json("preprocessor_config.json"), processor
 
 

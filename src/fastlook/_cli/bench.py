@@ -30,6 +30,9 @@ def bench(
     sampled: Annotated[bool, Option("--sampled", help="Also decode with top-k and top-p.")] = False,
     schema: Annotated[bool, Option("--schema", help="Also decode under a JSON schema.")] = False,
     http: Annotated[bool, Option("--http", help="Also ask through the server, on loopback.")] = False,
+    video: Annotated[
+        bool, Option("--video", help="Time a 30-second 720p clip instead, beside transformers.")
+    ] = False,
     requests: Annotated[
         int | None, Option(metavar="N", help="Also submit N images together, with answers half as long.")
     ] = None,
@@ -55,6 +58,7 @@ def bench(
         sampled=sampled,
         schema=schema,
         http=http,
+        video=video,
         requests=requests,
         from_disk=from_disk,
         peer=peer,

@@ -103,6 +103,9 @@ GENERATE_FLAGS = {
         bool, None, "Leave special tokens out of the text, as by default.", negatable=True
     ),
     "max_image_tokens": Flag(int, "N", "Most tokens for each image. Fewer are faster and show less detail."),
+    "fps": Flag(float, "X", "Frames to take for each second of a clip. Default: the checkpoint's."),
+    "max_frames": Flag(int, "N", "Most frames to take from each clip."),
+    "max_video_tokens": Flag(int, "N", "Most tokens for each clip's frames."),
     "raw": Flag(bool, None, "Take the prompt as it is, with no chat template."),
     "thinking": Flag(bool, None, "Think before answering. Default: the model's way.", negatable=True),
     "max_thinking_tokens": Flag(int, "N", "Close the thoughts after N tokens, and let the answer follow."),
@@ -117,6 +120,7 @@ _DEFAULTS = (
     *("max_tokens", "max_image_tokens", "temperature", "top_k", "top_p", "min_p", "skip_special_tokens"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("thinking", "max_thinking_tokens", "template_options"),
+    *("fps", "max_frames", "max_video_tokens"),
 )
 
 

@@ -84,6 +84,7 @@ class Model(BaseModel):
         super().__init__(config, limits)
         checkpoint, family = config.checkpoint, config.family
         self.supports_images: bool = family.vision is not None
+        self.supports_video: bool = bool(family.vision and family.vision.video)
         self._vocab_size = family.decoder.vocab_size
         self._defaults = checkpoint.sampling_defaults
         self._token_name = checkpoint.tokenizer.convert_ids_to_tokens
@@ -139,14 +140,14 @@ class Model(BaseModel):
         raise InputError(f"{self.name} cannot speak. Speech needs a Higgs Audio v2 model.", "model")
 
     def clear_caches(self) -> None:
-        """Forgets every image and prefix, and gives back the memory by which the cache has grown."""
-        self._prompts.pictures.clear()
+        """Forgets every image, clip and prefix, and gives back the memory by which the cache has grown."""
+        self._prompts.clear_caches()
         with suppress(GenerationError):  # it is closed
             self._worker.call(lambda engine: engine.clear_caches()).result()
 
     def close(self) -> None:
         """Fails the requests that are still running, and gives the memory back."""
-        self._prompts.pictures.clear()
+        self._prompts.clear_caches()
         super().close()
 
     def _outcomes(self, requests: Iterable[Mapping[str, Any]]) -> Generator[Outcome, None, None]:
@@ -159,7 +160,7 @@ class Model(BaseModel):
 
     def _snapshot(self, request: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: snapshot(value, self.limits) if name in ("prompt", "images") else value
+            name: snapshot(value, self.limits) if name in ("prompt", "images", "videos") else value
             for name, value in request.items()
         }
 
@@ -204,6 +205,8 @@ class Model(BaseModel):
             return self._prompts.build(
                 prompt,
                 images,
+                videos=options.get("videos"),
+                frames=settings.frames,
                 raw=settings.raw,
                 max_image_tokens=settings.max_image_tokens,
                 tools=options.get("tools"),

@@ -25,6 +25,10 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     skip_special_tokens: bool | None  # default: True
     max_image_tokens: int | None  # per image
+    videos: Any  # a clip or a list of them: a path, URL, bytes, binary file or list of frames
+    fps: float | None  # frames to take for each second of a clip
+    max_frames: int | None  # per clip
+    max_video_tokens: int | None  # per clip
     raw: bool | None  # take a string prompt as it is, with no chat template
     continue_final_message: bool | None  # go on with the last message, an assistant's
     thinking: bool | None  # default: as the chat template has it

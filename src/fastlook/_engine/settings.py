@@ -11,6 +11,8 @@ from typing import Any
 
 from fastlook._engine.options import Options
 from fastlook._errors import InputError, LimitError
+from fastlook._models.video import FrameSampling
+from fastlook._prompt.messages import read_sampling
 from fastlook._prompt.thinking import SWITCH
 from fastlook._runtime.sampling import Sampling
 
@@ -24,6 +26,7 @@ class Settings:
     sampling: Sampling
     max_tokens: int | None
     max_image_tokens: int | None
+    frames: FrameSampling
     stop: tuple[str, ...]
     ignore_eos: bool
     skip_special_tokens: bool
@@ -149,6 +152,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         sampling=sampling,
         max_tokens=optional("max_tokens", 1),
         max_image_tokens=optional("max_image_tokens", 1),
+        frames=FrameSampling(**read_sampling(values)),
         stop=_stop_strings(values.get("stop", ())),
         ignore_eos=_flag("ignore_eos", values.get("ignore_eos", False)),
         skip_special_tokens=_flag("skip_special_tokens", values.get("skip_special_tokens", True)),

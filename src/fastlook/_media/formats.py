@@ -47,14 +47,18 @@ _LOOKALIKES = {
 _HIERARCHICAL = (0xC5, 0xC6, 0xC7, 0xCD, 0xCE, 0xCF)
 
 
+def find_format(data: bytes) -> str | None:
+    return next((name for name, pattern in _PATTERNS.items() if pattern.match(data)), None)
+
+
 def format_of(encoded: Encoded) -> str:
-    for name, pattern in _PATTERNS.items():
-        if pattern.match(encoded.data):
-            return name
+    if name := find_format(encoded.data):
+        return name
     head = encoded.data[:1024]
     kind = next((kind for kind, pattern in _LOOKALIKES.items() if re.match(pattern, head)), None)
     cause = f"is {kind}, not an image that can be read" if kind else "is not an image in a known format"
-    raise InputError(f"{encoded.label} {cause}. These work: {', '.join(_SIGNATURES)}.", "images")
+    hint = " Pass a clip as a video." if kind == "a video" else ""
+    raise InputError(f"{encoded.label} {cause}. These work: {', '.join(_SIGNATURES)}.{hint}", "images")
 
 
 def open_raster(data: bytes, format_name: str) -> ImageFile.ImageFile:

@@ -8,13 +8,15 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True, eq=False)
 class Picture:
+    """Or frames of a clip that are encoded together, along a first axis."""
+
     pixels: NDArray[np.uint8]  # [height, width, 3]: upright sRGB, contiguous, never written to
     digest: bytes  # equal digests mean equal size and pixels
 
     @property
     def size(self) -> tuple[int, int]:
         """Width and height."""
-        return self.pixels.shape[1], self.pixels.shape[0]
+        return self.pixels.shape[-2], self.pixels.shape[-3]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import operator
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeAlias, Union
 
 import numpy as np
@@ -80,11 +81,16 @@ def snapshot(value: Any, limits: Limits) -> Any:
 
     They are read later, and by then an iterator may have refilled its buffer or turned its file's frames.
     """
+    if is_array(value) and value.ndim == 4:  # a clip's frames
+        return [snapshot(frame, limits) for frame in value]
     try:
         if isinstance(value, Image.Image) or is_array(value):
             return read_image(value, limits=limits)
         if callable(getattr(value, "read", None)):
-            file = io.BytesIO(read_encoded(value, limits).data)
+            most = max(
+                limits.max_image_bytes, limits.max_video_bytes
+            )  # its own limit applies when it is read
+            file = io.BytesIO(read_encoded(value, replace(limits, max_image_bytes=most)).data)
             file.name = getattr(value, "name", None)
             return file
     except InputError as error:

@@ -13,6 +13,8 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
 from fastlook._models.decoder import Decoder, DecoderConfig, Head
 from fastlook._models.layers.loader import Loader
+from fastlook._models.video import Video
+from fastlook._models.vision.pixels import PixelSettings
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear
 from fastlook._quant.weight import Quantizer, Weight
@@ -43,9 +45,11 @@ class Vision(ABC):
 
     placeholder: str  # the text that the chat template writes for one image
     image_token_id: int  # the token whose embedding a row of features replaces
+    pixels: PixelSettings
     depth: int = 1
     token_patches: int = 1  # the tower's rows behind a token
     graph_tiles: int = 0  # the tower has a graph for each number of tiles up to this
+    video: Video | None = None  # None for a family that was not trained on clips
 
     @abstractmethod
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:

@@ -8,12 +8,25 @@ from typing import TYPE_CHECKING, Any
 from fastlook._errors import ContextLengthError, InputError, LimitError
 from fastlook._limits import Limits
 from fastlook._media.cache import PictureReader
-from fastlook._media.picture import Picture
+from fastlook._media.picture import ImagePlan, Picture
 from fastlook._media.reader import snapshot
+from fastlook._media.video.reader import is_frame
 from fastlook._models.family import Vision
+from fastlook._models.video import ClipPlan, FrameSampling
+from fastlook._prompt.clips import Clips, Group
 from fastlook._prompt.encoding import TextEncoder
-from fastlook._prompt.image_budget import fit_images, tightest
-from fastlook._prompt.messages import ImagePart, Message, checked_text, image_parts, plain_json, read_messages
+from fastlook._prompt.image_budget import fit_images, prompt_room, tightest
+from fastlook._prompt.messages import (
+    LOW_DETAIL_TOKENS,
+    ImagePart,
+    Message,
+    VideoPart,
+    checked_text,
+    image_parts,
+    plain_json,
+    read_messages,
+    video_parts,
+)
 from fastlook._prompt.prompt import MediaItem, Prompt, assemble, place_image
 from fastlook._prompt.template import ChatTemplate
 from fastlook._prompt.thinking import SWITCH, Thinking
@@ -34,12 +47,15 @@ class PromptBuilder:
         self._context = context
         self.pictures = PictureReader(limits)
         reserved = checkpoint.eos_token_ids | ({vision.image_token_id} if vision else set())
-        self._encoder = TextEncoder(checkpoint.tokenizer, reserved)
+        video = vision.video if vision else None
+        self.clips = Clips(video, limits, self.pictures, context) if video else None
+        self._encoder = TextEncoder(checkpoint.tokenizer, reserved, [video.placeholder] if video else [])
         self._template = ChatTemplate(
             checkpoint.tokenizer,
             checkpoint.chat_template,
             vision.placeholder if vision else "",
             self._encoder,
+            video.placeholder if video else "",
         )
         self.thinking = Thinking(checkpoint, self._encoder.encode_inside)
         # As in transformers: a text model's template writes its own BOS, and a processor adds one.
@@ -53,11 +69,18 @@ class PromptBuilder:
     def answer_lead(self) -> str:
         return self._template.answer_lead
 
+    def clear_caches(self) -> None:
+        self.pictures.clear()
+        if self.clips:
+            self.clips.reader.clear()
+
     def build(
         self,
         prompt: object,
         images: object = None,
         *,
+        videos: object = None,
+        frames: FrameSampling = FrameSampling(),  # noqa: B008
         raw: bool = False,
         max_image_tokens: int | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
@@ -66,6 +89,7 @@ class PromptBuilder:
     ) -> Prompt:
         """Raises `InputError` for anything that the model cannot be asked."""
         sources = _as_list(snapshot(images, self._limits) if _is_iterator(images) else images)
+        films = _as_clips(snapshot(videos, self._limits) if _is_iterator(videos) else videos)
         options = (
             plain_json(template_options, "template_options", "template_options") if template_options else {}
         )
@@ -73,11 +97,12 @@ class PromptBuilder:
             if tools:
                 raise InputError("tools need the chat template, so they cannot go with raw=True.", "tools")
             text, parts = checked_text(prompt, "With raw=True, the prompt"), list(map(ImagePart, sources))
-            self._check_image_count(len(parts))
+            clips = list(map(VideoPart, films))
+            self._check_media(len(parts), len(clips))
         else:
-            messages = read_messages(prompt, sources)
-            parts = image_parts(messages)
-            self._check_image_count(len(parts))
+            messages = read_messages(prompt, sources, films)
+            parts, clips = image_parts(messages), video_parts(messages)
+            self._check_media(len(parts), len(clips))
             if continue_final_message:
                 _check_continuable(messages[-1])
             # Before the slower work of rendering. Templates may drop the thoughts in an assistant's text.
@@ -89,6 +114,9 @@ class PromptBuilder:
         if options.get(SWITCH) is False:
             text = self.thinking.closed(text)
         self._refuse_if_huge(text)
+        groups: dict[int, Group] = {}
+        if clips:
+            text, groups = self._write_clips(text, clips, frames, len(parts))
         ids = self._encoder.encode(text, add_start=raw or self._template_needs_start)
         if not ids:
             raise InputError(
@@ -97,29 +125,65 @@ class PromptBuilder:
 
         placed: list[MediaItem] = []
         if self._vision is not None:
-            ids, placed = self._expand(self._vision, ids, parts, max_image_tokens)
+            ids, placed = self._expand(self._vision, ids, parts, groups, max_image_tokens)
         if len(ids) > self._context:
             raise self._too_long(f"{len(ids):,} tokens", with_images=bool(placed))
         return assemble(self._vision, ids, placed)
 
+    def _write_clips(
+        self, text: str, clips: list[VideoPart], frames: FrameSampling, images: int
+    ) -> tuple[str, dict[int, Group]]:
+        """The text with each clip's written out, and the groups of frames by their image token's number."""
+        vision = self._vision
+        assert vision and vision.video and self.clips
+        pieces = text.split(vision.video.placeholder)
+        if len(pieces) != len(clips) + 1:
+            raise InputError(
+                f"The prompt has {len(pieces) - 1} video placeholder(s) for {len(clips)} video(s). "
+                f"Write {vision.video.placeholder} once for each video.",
+                "videos",
+            )
+
+        def length(plan: ClipPlan) -> int:
+            written = len(self._encoder.encode(plan.text, add_start=False)) - len(plan.plans)
+            return written + sum(_length(vision, each) for each in plan.plans)
+
+        encoded = [self._encoder.encode(piece, add_start=False) for piece in pieces]
+        least_image = _length(vision, vision.plan(64, 64, LOW_DETAIL_TOKENS, images))
+        room = prompt_room(self._context) - sum(map(len, encoded)) - images * least_image
+        text, groups, slot = pieces[0], {}, 0
+        for at, (written, items) in enumerate(self.clips.read(clips, frames, room, length)):
+            slot += encoded[at].count(vision.image_token_id)
+            groups.update(enumerate(items, slot))
+            text, slot = text + written + pieces[at + 1], slot + len(items)
+        return text, groups
+
     def _expand(
-        self, vision: Vision, ids: list[int], parts: list[ImagePart], max_image_tokens: int | None
+        self,
+        vision: Vision,
+        ids: list[int],
+        parts: list[ImagePart],
+        groups: dict[int, Group],
+        max_image_tokens: int | None,
     ) -> tuple[list[int], list[MediaItem]]:
         slots = [at for at, token in enumerate(ids) if token == vision.image_token_id]
-        if len(slots) != len(parts):
+        if len(slots) - len(groups) != len(parts):
             raise InputError(
-                f"The prompt has {len(slots)} image placeholder(s) for {len(parts)} image(s). "
+                f"The prompt has {len(slots) - len(groups)} image placeholder(s) for {len(parts)} image(s). "
                 f"Write {vision.placeholder} once for each image.",
                 "images",
             )
-        if not parts:
+        if not slots:
             return ids, []
-        pictures = self._read_all([part.source for part in parts])
+        pictures = self._read_all([part.source for part in parts]) if parts else []
         caps = [tightest(part.max_tokens, max_image_tokens) for part in parts]
-        plans = fit_images(vision, [p.size for p in pictures], caps, len(ids) - len(slots), self._context)
+        others = len(ids) - len(slots) + sum(_length(vision, plan) for _, plan in groups.values())
+        plans = fit_images(vision, [p.size for p in pictures], caps, others, self._context)
+        stills = zip(pictures, plans, strict=True)
 
         expanded, placed = ids[: slots[0]], []
-        for slot, end, picture, plan in zip(slots, [*slots[1:], len(ids)], pictures, plans, strict=True):
+        for number, (slot, end) in enumerate(zip(slots, [*slots[1:], len(ids)], strict=True)):
+            picture, plan = groups.get(number) or next(stills)
             placed.append(place_image(vision, picture, plan, expanded))
             expanded += ids[slot + 1 : end]
         return expanded, placed
@@ -136,14 +200,28 @@ class PromptBuilder:
             pictures = dict(zip(distinct, pool.map(read, distinct.values()), strict=True))
         return [pictures[id(source)] for source in sources]
 
-    def _check_image_count(self, images: int) -> None:
+    def _check_media(self, images: int, clips: int) -> None:
+        vision = self._vision
+        if clips and not (vision and vision.video):
+            raise InputError(
+                f"{self._name} was not trained on video. Send frames as images, or load a model that was, "
+                "such as Qwen3-VL or SmolVLM2.",
+                "videos",
+            )
+        if clips and vision and vision.video and not vision.video.follows_settings(vision.pixels):
+            raise InputError(
+                f"The video settings of {self._name} turn resizing off, or normalize frames unlike pictures, "
+                "which is not supported. Copy its base model's video_preprocessor_config.json there.",
+                "videos",
+            )
         if images and self._vision is None:
             raise InputError(
                 f"{self._name} reads only text. Load a vision-language model for images.", "images"
             )
-        if images > self._limits.max_images:
+        if images + clips > self._limits.max_images:
+            counted = f"{images + clips} images{' and videos' if clips else ''}"
             raise LimitError(
-                f"The request has {images} images, and Limits.max_images allows {self._limits.max_images}.",
+                f"The request has {counted}, and Limits.max_images allows {self._limits.max_images}.",
                 "images",
             )
 
@@ -181,6 +259,19 @@ def _check_continuable(last: Message) -> None:
             "continue_final_message needs a list of messages that ends in an assistant's text.",
             "continue_final_message",
         )
+
+
+def _length(vision: Vision, plan: ImagePlan) -> int:
+    return sum(repeats for _, repeats in vision.expand(plan))
+
+
+def _as_clips(videos: object) -> list[Any]:
+    """A list of PIL images or arrays is one clip's frames, and any other list holds clips."""
+    if not isinstance(videos, list | tuple):
+        return [] if videos is None else [videos]
+    if any(source is None for source in videos):
+        raise InputError("videos holds None. Give a path, URL, bytes or list of frames for each.", "videos")
+    return [videos] if any(map(is_frame, videos)) else list(videos)
 
 
 def _is_iterator(images: object) -> bool:

@@ -22,10 +22,12 @@ _MARKUP = re.compile(r"[<>\[\]|]")
 class TextEncoder:
     """Thread-safe. `reserved_ids` are tokens that no message may hold, even if not marked special."""
 
-    def __init__(self, tokenizer: Any, reserved_ids: Collection[int]) -> None:
+    def __init__(self, tokenizer: Any, reserved_ids: Collection[int], markers: Collection[str] = ()) -> None:
+        """`markers` are texts that stand for something in a prompt, though they are not tokens."""
         backend: Tokenizer = tokenizer.backend_tokenizer
         added = backend.get_added_tokens_decoder()
         special = {token.content for i, token in added.items() if token.special or i in reserved_ids}
+        special |= set(markers)
         # Added words and runs of spaces are ordinary vocabulary; markup such as <tool_call> is not.
         control = special | {token.content for token in added.values() if _MARKUP.search(token.content)}
         self._special, self._control = _Breaker(special), _Breaker(control)

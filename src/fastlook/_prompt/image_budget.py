@@ -29,7 +29,7 @@ def fit_images(
     if length(wanted) <= context:
         return wanted
     # One limit for all, so the largest images give way first.
-    target = context - min(_ANSWER_TOKENS, context // 4)
+    target = prompt_room(context)
     limit = bisect_right(range(1, context + 1), target, key=lambda limit: length(plans_within(limit)))
     plans = plans_within(max(limit, 1))
     if length(plans) <= context:
@@ -41,6 +41,10 @@ def fit_images(
             stacklevel=2,
         )
     return plans
+
+
+def prompt_room(context: int) -> int:
+    return context - min(_ANSWER_TOKENS, context // 4)
 
 
 def tightest(*caps: int | None) -> int | None:

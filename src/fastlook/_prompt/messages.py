@@ -1,11 +1,13 @@
 """Chat messages in OpenAI's or transformers' style, checked and brought to one form."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import Any
 
 from fastlook._errors import InputError
+from fastlook._models.video import FrameSampling
 
 LOW_DETAIL_TOKENS = 128  # one tile for families that tile, about 360 x 360 pixels for the others
 
@@ -19,6 +21,8 @@ _ROLES = {
 }
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal")
 _IMAGE_TYPES = ("image", "image_url", "input_image")
+_VIDEO_TYPES = ("video", "video_url", "input_video")
+_VIDEO_KEYS = ("video", "video_url", "url", "path")
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content")
 
@@ -27,6 +31,11 @@ _PASSED_ON = ("name", "tool_call_id", "reasoning_content")
 class ImagePart:
     source: Any  # None for a slot that `images=` fills
     max_tokens: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class VideoPart(ImagePart):
+    sampling: tuple[tuple[str, Any], ...] = ()  # the fields of `FrameSampling` that it sets for itself
 
 
 @dataclass(frozen=True)
@@ -44,19 +53,39 @@ class Message:
     fields: tuple[tuple[str, str], ...] = ()  # other keys that templates read
 
 
-def read_messages(prompt: object, images: list[Any]) -> list[Message]:
-    """The conversation, with every image in its place."""
+def read_messages(prompt: object, images: list[Any], videos: Sequence[Any] = ()) -> list[Message]:
+    """The conversation, with every image and clip in its place."""
     if isinstance(prompt, str):
-        return [Message("user", (*map(ImagePart, images), checked_text(prompt, "The prompt")))]
+        return [
+            Message(
+                "user", (*map(ImagePart, images), *map(VideoPart, videos), checked_text(prompt, "The prompt"))
+            )
+        ]
     if not isinstance(prompt, list | tuple):
         raise _refusal(f"The prompt must be a string or a list of messages, not {_kind(prompt)}.")
     if not prompt:
         raise _refusal("The list of messages is empty. Give at least one message.")
-    return _place_images([_read_message(item, f"messages[{i}]") for i, item in enumerate(prompt)], images)
+    messages = [_read_message(item, f"messages[{i}]") for i, item in enumerate(prompt)]
+    return _place(_place(messages, images, ImagePart, "image"), videos, VideoPart, "video")
 
 
 def image_parts(messages: list[Message]) -> list[ImagePart]:
-    return [part for message in messages for part in message.parts if isinstance(part, ImagePart)]
+    return [part for message in messages for part in message.parts if type(part) is ImagePart]
+
+
+def video_parts(messages: list[Message]) -> list[VideoPart]:
+    return [part for message in messages for part in message.parts if isinstance(part, VideoPart)]
+
+
+def read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `FrameSampling` that are given, checked."""
+    sampling = {name: given[name] for name in FrameSampling._fields if given.get(name) is not None}
+    for name, value in sampling.items():
+        kind, words, most = (Real, "a number", 1000) if name == "fps" else (Integral, "a whole number", 10**9)
+        is_of_kind = isinstance(value, kind) and not isinstance(value, bool)
+        if not is_of_kind or not 0 < value <= most:
+            raise InputError(f"{name} must be {words} above 0, and at most {most:,}.", name)
+    return {name: float(value) if name == "fps" else int(value) for name, value in sampling.items()}
 
 
 def checked_text(text: object, where: str) -> str:
@@ -127,12 +156,16 @@ def _read_part(value: object, where: str) -> str | ImagePart:
     if isinstance(value, str):
         return checked_text(value, where)
     part = _fields(value, where)
-    kind = part.get("type", next((key for key in ("text", "image", "image_url") if key in part), None))
+    kind = part.get(
+        "type", next((key for key in ("text", "image", "image_url", *_VIDEO_TYPES) if key in part), None)
+    )
     if isinstance(kind, str) and kind in _TEXT_TYPES:
         return checked_text(part.get("text", part.get("refusal")), f"{where}.text")
+    if isinstance(kind, str) and kind in _VIDEO_TYPES:
+        return _read_video(part, kind, where)
     if not isinstance(kind, str) or kind not in _IMAGE_TYPES:
         raise _refusal(
-            f"{where} has the type {_shown(kind)}. Only text, image and image_url parts can be read."
+            f"{where} has the type {_shown(kind)}. Only text, image, image_url, video and video_url parts can be read."
         )
     key = next((key for key in _SOURCE_KEYS if key in part), None)
     source, detail = part.get(key or ""), part.get("detail")
@@ -146,6 +179,20 @@ def _read_part(value: object, where: str) -> str | ImagePart:
     if not isinstance(detail, str | None) or detail not in (None, "", "auto", "low", "high", "original"):
         raise _refusal(f"{where} has the detail {_shown(detail)}. Use auto, low or high.")
     return ImagePart(source, LOW_DETAIL_TOKENS if detail == "low" else None)
+
+
+def _read_video(part: dict[str, Any], kind: str, where: str) -> VideoPart:
+    key = next((key for key in _VIDEO_KEYS if key in part), None)
+    source = part.pop(key or "", None)
+    if isinstance(source, Mapping):
+        part |= _fields(source, where)
+        source = part.pop("url", None)
+    if source is None and (key or kind != "video"):
+        raise _refusal(f"{where} has no url.")
+    if unknown := part.keys() - {"type", *FrameSampling._fields}:
+        known = ", ".join(FrameSampling._fields)
+        raise _refusal(f"{where} sets {_shown(min(map(str, unknown)))}. A video part may set {known}.")
+    return VideoPart(source, sampling=tuple(read_sampling(part).items()))
 
 
 def _read_call(value: object, where: str) -> ToolCall:
@@ -164,24 +211,26 @@ def _read_call(value: object, where: str) -> ToolCall:
     )
 
 
-def _place_images(messages: list[Message], images: list[Any]) -> list[Message]:
-    """Fills the slots in order. Images left over go before the last user message's text."""
-    slots = sum(part.source is None for part in image_parts(messages))
-    if slots > len(images):
+def _place(
+    messages: list[Message], sources: Sequence[Any], kind: type[ImagePart], name: str
+) -> list[Message]:
+    """Fills the slots in order. Sources left over go before the last user message's text."""
+    slots = sum(type(part) is kind and part.source is None for message in messages for part in message.parts)
+    if slots > len(sources):
         raise InputError(
-            f"The messages have {slots} image slot(s), but {len(images)} image(s) were given.", "images"
+            f"The messages have {slots} {name} slot(s), but {len(sources)} {name}(s) were given.", f"{name}s"
         )
-    if not images:
+    if not sources:
         return messages
-    remaining = iter(images)
+    remaining = iter(sources)
 
     def filled(part: str | ImagePart) -> str | ImagePart:
-        if isinstance(part, ImagePart) and part.source is None:
+        if type(part) is kind and part.source is None:
             return replace(part, source=next(remaining))
         return part
 
     messages = [replace(message, parts=tuple(map(filled, message.parts))) for message in messages]
-    if extra := tuple(map(ImagePart, remaining)):
+    if extra := tuple(map(kind, remaining)):
         last = max((i for i, message in enumerate(messages) if message.role == "user"), default=None)
         if last is None:
             return [*messages, Message("user", extra)]

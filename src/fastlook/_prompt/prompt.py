@@ -13,7 +13,7 @@ from fastlook._models.family import Family, Vision, plain_positions
 
 @dataclass(frozen=True, eq=False)
 class MediaItem:
-    """A picture, or other input that an encoder turns into rows of the prompt."""
+    """A picture, a group of a clip's frames, or other input that an encoder turns into rows of the prompt."""
 
     data: np.ndarray  # what the encoder reads
     plan: ImagePlan
@@ -83,8 +83,10 @@ def translate(prompt: Prompt, reader: Family) -> Prompt:
         ids += prompt.token_ids[copied : item.whole.start]
         copied = item.whole.stop
         if reader.vision:
-            picture = Picture(item.data, item.key)
-            plan = reader.vision.plan(*picture.size, item.plan.tokens, len(prompt.media))
+            picture, plan, video = Picture(item.data, item.key), item.plan, reader.vision.video
+            if not (item.data.ndim == 4 and video and video.reads(item.data, plan)):
+                picture = Picture(item.data[0] if item.data.ndim == 4 else item.data, item.key)
+                plan = reader.vision.plan(*picture.size, plan.tokens, len(prompt.media))
             images.append(place_image(reader.vision, picture, plan, ids))
     ids += prompt.token_ids[copied:]
     return assemble(

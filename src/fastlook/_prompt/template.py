@@ -16,7 +16,7 @@ from typing import Any
 
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._prompt.encoding import TextEncoder
-from fastlook._prompt.messages import ImagePart, Message, ToolCall, image_parts
+from fastlook._prompt.messages import ImagePart, Message, ToolCall, VideoPart, image_parts, video_parts
 from fastlook._prompt.thinking import SWITCH
 
 # For checkpoints with no template: a lone user message is simply continued.
@@ -39,15 +39,23 @@ _MAX_WARNINGS = 32  # a server's clients choose the names
 class _Form:
     rewrite: Callable[[list[Message]], list[Message]]
     listed_roles: tuple[str, ...]  # roles whose content is a list of parts; the others' is a string
+    lists_videos: bool  # whether a clip is a part of its own kind, or the text of its placeholder
 
 
 class ChatTemplate:
     """Thread-safe."""
 
-    def __init__(self, tokenizer: Any, source: str | None, placeholder: str, encoder: TextEncoder) -> None:
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str | None,
+        placeholder: str,
+        encoder: TextEncoder,
+        video_placeholder: str = "",
+    ) -> None:
         self._tokenizer = tokenizer
         self._source = source
-        self._placeholder = placeholder
+        self._placeholder, self._video_placeholder = placeholder, video_placeholder
         self._encoder = encoder
         self._forms: dict[object, _Form] = {}
         self._unread: set[str] = set()
@@ -122,9 +130,9 @@ class ChatTemplate:
 
     def _find_form(self, messages: list[Message], with_tools: bool) -> _Form:
         marked, markers = _with_markers(messages)
-        images = len(image_parts(messages))
+        images, videos = len(image_parts(messages)), len(video_parts(messages))
         problem = InputError("The model's chat template leaves out some of these messages.", "prompt")
-        for form in _forms():
+        for form in _forms(bool(videos)):
             try:
                 text = self._apply(marked, form, [_PROBE_TOOL] if with_tools else None)
             except InputError as error:
@@ -132,7 +140,8 @@ class ChatTemplate:
                 continue
             printed_a_list = "'text': " in text or '"text": ' in text
             has_images = not images or text.count(self._placeholder) == images
-            if has_images and not printed_a_list and markers <= set(text.split(_MARK)):
+            has_videos = not videos or text.count(self._video_placeholder) == videos
+            if has_images and has_videos and not printed_a_list and markers <= set(text.split(_MARK)):
                 return form
         raise problem
 
@@ -161,19 +170,22 @@ class ChatTemplate:
             ) from error
 
     def _as_dict(self, message: Message, form: _Form) -> dict[str, Any]:
-        texts = [
-            self._encoder.protect(part, from_model=message.role == "assistant")
-            if isinstance(part, str)
-            else None
-            for part in message.parts
-        ]
+        def written(part: str | ImagePart) -> tuple[str, str]:
+            """Its type and its text."""
+            if isinstance(part, str):
+                return "text", self._encoder.protect(part, from_model=message.role == "assistant")
+            if isinstance(part, VideoPart):
+                return "video" if form.lists_videos else "text", self._video_placeholder
+            return "image", self._placeholder
+
+        texts = list(map(written, message.parts))
         result: dict[str, Any] = {"role": message.role, **self._protected(dict(message.fields))}
         if texts and message.role in form.listed_roles:
             result["content"] = [
-                {"type": "image"} if t is None else {"type": "text", "text": t} for t in texts
+                {"type": kind, "text": text} if kind == "text" else {"type": kind} for kind, text in texts
             ]
         else:
-            result["content"] = "\n".join(self._placeholder if text is None else text for text in texts)
+            result["content"] = "\n".join(text for _, text in texts)
         if message.tool_calls:
             result["tool_calls"] = self._protected([_call_dict(call) for call in message.tool_calls])
         return result
@@ -192,7 +204,7 @@ def _call_dict(call: ToolCall) -> dict[str, Any]:
 
 
 def _shape(message: Message) -> tuple[object, ...]:
-    return message.role, tuple(isinstance(part, str) for part in message.parts), len(message.tool_calls)
+    return message.role, tuple(map(type, message.parts)), len(message.tool_calls)
 
 
 def _with_markers(messages: list[Message]) -> tuple[list[Message], set[str]]:
@@ -214,11 +226,12 @@ def _with_markers(messages: list[Message]) -> tuple[list[Message], set[str]]:
     return marked, set(map(str, range(next(numbers))))
 
 
-def _forms() -> Iterator[_Form]:
+def _forms(with_videos: bool) -> Iterator[_Form]:
     """From the conversation as it was given to the plainest that still says everything."""
     for rewrite in (list, _one_text_each, _with_leading_system, _users_and_assistants):
         for listed_roles in (("system", "user", "assistant", "tool"), ("user",), ()):
-            yield _Form(rewrite, listed_roles)
+            for lists_videos in (True, False)[: 1 + with_videos]:
+                yield _Form(rewrite, listed_roles, lists_videos)
 
 
 def _one_text_each(messages: list[Message]) -> list[Message]:

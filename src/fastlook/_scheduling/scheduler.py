@@ -164,6 +164,8 @@ class Scheduler(Generic[S]):
         self._running_cap = len(self._suspects) // 2 or None
 
     def _media_from(self, sequence: S, start: int) -> list[Any]:
+        if not sequence.media or start >= sequence.media[-1].stop:  # a clip has hundreds of items
+            return []
         return [
             item for item in sequence.media if start < item.stop and item.start < start + self._chunk_rows
         ]

@@ -117,7 +117,10 @@ class LlavaVision(Vision):
             return projector(states[:, -self.tile_tokens :].flatten(0, 1))
 
         def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
-            tiles = [self.tiles(ops, ops.place_pixels(pixels), plan) for pixels, plan in images]
+            tiles = [
+                ops.upload(pixels) if pixels.ndim == 4 else self.tiles(ops, ops.place_pixels(pixels), plan)
+                for pixels, plan in images
+            ]
             features = yield from tower(tiles, project)
             return [arrange(each, plan)[None] for each, (_, plan) in zip(features, images, strict=True)]
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
+from fastlook._models.families.qwen_video import PairPlan, Qwen2Video
 from fastlook._models.family import Encoder, Family, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import read_activation
@@ -41,13 +42,20 @@ class NativePlan(ImagePlan):
 class QwenVision(Vision):
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
 
-    def __init__(self, checkpoint: Checkpoint, tower: NativeTowerConfig, prefixes: Sequence[str]) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        tower: NativeTowerConfig,
+        prefixes: Sequence[str],
+        video: Qwen2Video | None = None,
+    ) -> None:
         saved = checkpoint.image_config
         self.image_token_id = checkpoint.config.image_token_id
         self.depth = 1 + len(tower.taps)
         self.tower, self.token_patches = tower, tower.merge**2
         self.pixels = read_pixel_settings(saved, CLIP_STATISTICS)
-        self._prefixes = prefixes
+        self._prefixes, self.video = prefixes, video
+        self._max_frame_pixels = video.max_pixels if video else 0
         size = saved.get("size") or {}
         least, most = (saved.get(key) or size.get(key) for key in ("min_pixels", "max_pixels"))
         self._min_pixels: int = least or size.get("shortest_edge") or 4 * 28**2
@@ -88,15 +96,18 @@ class QwenVision(Vision):
         return columns, rows
 
     def positions(self, length: int, images: Sequence[tuple[int, ImagePlan]]) -> NDArray[np.int32]:
-        """An image takes one step in time, and as many positions as its longer side has tokens."""
+        """An image or a clip takes as many positions as its longest axis has steps."""
         positions = super().positions(length, images)
+        start = end = skipped = 0
         for first, plan in images:
-            assert isinstance(plan, NativePlan)
-            end = first + plan.tokens
-            positions[:, first:end] = positions[0, first] + np.indices((1, plan.rows, plan.columns)).reshape(
-                3, -1
-            )
-            positions[:, end:] -= plan.tokens - max(plan.rows, plan.columns)
+            assert isinstance(plan, NativePlan | PairPlan)
+            time, continues = (plan.time, plan.continues) if isinstance(plan, PairPlan) else (0, False)
+            positions[:, end:first] -= skipped
+            start, end = start if continues else first - skipped, first + plan.tokens
+            positions[:, first:end] = start + np.indices((1, plan.rows, plan.columns)).reshape(3, -1)
+            positions[0, first:end] += time
+            skipped = end - start - max(plan.rows, plan.columns, time + 1)
+        positions[:, end:] -= skipped
         return positions
 
     def canvas(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
@@ -109,7 +120,10 @@ class QwenVision(Vision):
         scope = weights.find(*self._prefixes, holding="patch_embed.proj.weight")
         tower = NativeTower(self.tower, self.pixels, scope, ops)
         return lambda images: tower(
-            [self.canvas(ops, ops.place_pixels(pixels), plan) for pixels, plan in images]
+            [
+                ops.upload(pixels) if pixels.ndim == 4 else self.canvas(ops, ops.place_pixels(pixels), plan)
+                for pixels, plan in images
+            ]
         )
 
     def weight_bytes(self, itemsize: int) -> int:
@@ -118,7 +132,7 @@ class QwenVision(Vision):
     def working_bytes(self, max_tokens: int, itemsize: int) -> int:
         area = self.tower.cell**2
         rounded_up = 2 * (self._min_pixels // area + 2) + _THINNEST  # small images and strips overshoot
-        most = max(self._max_pixels // area, rounded_up)
+        most = max(self._max_pixels // area, self._max_frame_pixels // area, rounded_up)
         return CANVAS_BYTES + self.tower.working_bytes(min(max_tokens, most), itemsize)
 
 
@@ -143,7 +157,7 @@ def family_around(checkpoint: Checkpoint, tower: NativeTowerConfig) -> Family:
     axes = [index % 3 for index, pairs in enumerate(sections) for _ in range(pairs)]
     return Family(
         read_decoder(checkpoint, "qwen2", lambda _: axes),
-        QwenVision(checkpoint, tower, prefixes=("visual", "model.visual")),
+        QwenVision(checkpoint, tower, ("visual", "model.visual"), Qwen2Video(checkpoint, tower)),
         body_prefixes=("model", "model.language_model"),
     )
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._models.families import qwen2_vl
+from fastlook._models.families.qwen_video import Qwen3Video
 from fastlook._models.family import Family
 from fastlook._models.text_models import read_decoder
 
@@ -25,6 +26,6 @@ def family(checkpoint: Checkpoint) -> Family:
     shares = checkpoint.config.text_config.rope_parameters.get("mrope_section", (24, 20, 20))
     return Family(
         read_decoder(checkpoint, "qwen3", lambda n: [i % 3 * (i // 3 < shares[i % 3]) for i in range(n)]),
-        qwen2_vl.QwenVision(checkpoint, tower, prefixes=("model.visual", "visual")),
+        qwen2_vl.QwenVision(checkpoint, tower, ("model.visual", "visual"), Qwen3Video(checkpoint, tower)),
         body_prefixes=("model.language_model", "model"),
     )

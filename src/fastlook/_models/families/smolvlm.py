@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import lru_cache
 
 import numpy as np
@@ -12,8 +13,10 @@ from torch import Tensor
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
+from fastlook._media.video.clip import Pixels, Size, Timeline
 from fastlook._models.family import Encoder, Family, Sliced, Vision
 from fastlook._models.text_models import read_decoder
+from fastlook._models.video import ClipPlan, Video, clock, video_settings
 from fastlook._models.vision.layers import load_linear, load_norm
 from fastlook._models.vision.pixels import (
     CANVAS_BYTES,
@@ -34,6 +37,49 @@ class SplitPlan(ImagePlan):
     resized: tuple[int, int]  # width and height after the first resize; a second one fills the grid
     columns: int = 0  # with no grid, the overview alone
     rows: int = 0
+
+
+class SmolVideo(Video):
+    """SmolVLM2: each frame is an overview, after a line that gives its time."""
+
+    placeholder = "<video>"
+
+    def __init__(self, checkpoint: Checkpoint, tile: int, tile_tokens: int) -> None:
+        saved = video_settings(checkpoint)
+        sampling = saved.get("video_sampling", {})
+        pixels = read_pixel_settings(saved, SIGLIP_STATISTICS, "lanczos")
+        super().__init__(saved, pixels, sampling.get("fps", 1), sampling.get("max_frames", 64))
+        longest = (saved.get("size") or sampling.get("video_size", {})).get("longest_edge", 4 * tile)
+        self._longest, self.least_tokens = min(longest, _LONGEST_SIDE), tile_tokens
+        self._plan = SplitPlan(tile_tokens, (tile, tile))
+
+    def _at_rate(self, frames: float) -> int:
+        return round(frames)
+
+    def choose(self, timeline: Timeline, count: int) -> list[int]:
+        """A long clip loses its first and last second."""
+        first, last = 0, timeline.frames - 1
+        if timeline.seconds - 2 > self._max_frames * (self.fps or 1) and count <= last - 2 * timeline.rate:
+            first, last = int(timeline.rate), min(int(timeline.frames - timeline.rate), last)
+        return np.linspace(first, last, count, dtype=int).tolist()
+
+    def plan(self, timeline: Timeline, indices: list[int], max_tokens: int | None) -> ClipPlan:
+        from num2words import num2words  # slow to import
+
+        duration = timedelta(seconds=int(timeline.seconds))
+        lines = "".join(f"\nFrame from {clock(index / timeline.rate)}:<image>" for index in indices)
+        text = (
+            f"You are provided the following series of {num2words(len(indices))} frames "
+            f"from a {duration} [H:MM:SS] video.\n{lines}\n\n"
+        )
+        return ClipPlan(indices, self._plan.resized, [self._plan] * len(indices), text)
+
+    def reads(self, frames: Pixels, plan: ImagePlan) -> bool:
+        return plan == self._plan
+
+    def resize(self, pixels: Pixels, size: Size) -> Pixels:
+        between = _with_longest_side(pixels.shape[1], pixels.shape[0], self._longest)
+        return super().resize(super().resize(pixels, between), size)
 
 
 class SmolVision(Vision):
@@ -60,6 +106,8 @@ class SmolVision(Vision):
         self._splits: bool = saved.get("do_image_splitting", True)
         self._tokenizer = checkpoint.tokenizer
         self._layout_ids = lru_cache(maxsize=None)(self._tokenize_layout)
+        if config.model_type == "smolvlm":
+            self.video = SmolVideo(checkpoint, self.tower.tile, self._tile_tokens)
 
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> SplitPlan:
         tile = self.tower.tile
@@ -113,7 +161,10 @@ class SmolVision(Vision):
             return ops.matmul(squares.transpose(1, 2).reshape(-1, folded), linear)
 
         def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
-            tiles = [self.tiles(ops, ops.place_pixels(pixels), plan) for pixels, plan in images]
+            tiles = [
+                ops.upload(pixels) if pixels.ndim == 4 else self.tiles(ops, ops.place_pixels(pixels), plan)
+                for pixels, plan in images
+            ]
             return [features[None] for features in (yield from tower(tiles, project))]
 
         return encode

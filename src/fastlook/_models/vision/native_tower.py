@@ -35,7 +35,7 @@ class NativeTowerConfig:
     transformer: TransformerConfig
     patch: int  # pixels a side
     merge: int  # patches a side of a cell
-    frames: int  # copies of a still image that the patch embedding reads
+    frames: int  # that the patch embedding reads at once: a clip's, or copies of a still image
     out_width: int
     rotary_base: float
     merger_names: tuple[str, str, str]  # the norm and the two linear layers
@@ -55,14 +55,15 @@ class NativeTowerConfig:
     @property
     def parameters(self) -> int:
         width, cell_width, taps = self.transformer.width, self.cell_width, len(self.taps)
-        embedding = width * (aligned(3 * self.patch**2) + self.table_side**2)
+        kernels = 1 + self.frames * (self.frames > 1)
+        embedding = width * (kernels * aligned(3 * self.patch**2) + self.table_side**2)
         mergers = (1 + taps) * (cell_width + 1) * (cell_width + self.out_width)
         norms = (1 if self.transformer.rms else 2) * (width + taps * cell_width)
         return self.transformer.parameters + embedding + mergers + norms
 
     def working_bytes(self, cells: int, itemsize: int) -> int:
         rows = cells * self.merge**2
-        pixels_and_angles = rows * (2 * 3 * self.patch**2 + 4 * self.transformer.head_dim)
+        pixels_and_angles = rows * ((1 + self.frames) * 3 * self.patch**2 + 4 * self.transformer.head_dim)
         features = cells * (2 + len(self.taps)) * self.out_width * itemsize
         return self.transformer.working_bytes(rows, itemsize) + pixels_and_angles + features
 
@@ -118,9 +119,11 @@ class NativeTower:
         self._config, self._ops = config, ops
         width, patch, side = config.transformer.width, config.patch, config.table_side
         gain = FLOAT16_GAIN if tower.dtype == torch.float16 else 1.0
-        # Every frame is the same image, so their kernels are summed once here.
         kernel = tower.tensor("patch_embed.proj.weight", width, 3, config.frames, patch, patch)
+        # A still image is the same in every frame, so their kernels are summed for it.
         self._patches = PatchEmbedding(ops, kernel.sum(dim=2) * gain, pixels)
+        by_frame = kernel.unbind(2) if config.frames > 1 else ()
+        self._frames = [PatchEmbedding(ops, each * gain, pixels) for each in by_frame]
         self._table = None
         if side:
             table = tower.tensor("pos_embed.weight", side**2, width) + tower.tensor(
@@ -138,9 +141,11 @@ class NativeTower:
         }
 
     def __call__(self, images: list[Tensor]) -> Sliced[list[Tensor]]:
-        """Each uint8 [height, width, 3], in whole cells, to [1 + taps, cells, out_width] in reading order."""
+        """Each uint8 [frames?, height, width, 3] in whole cells to [1 + taps, cells, out_width], by rows."""
         config, ops, cell = self._config, self._ops, self._config.cell
-        layouts = [layout_of(x.shape[1] // cell, len(x) // cell, config.merge, config.window) for x in images]
+        layouts = [
+            layout_of(x.shape[-2] // cell, x.shape[-3] // cell, config.merge, config.window) for x in images
+        ]
         positions = ops.upload(np.concatenate([layout.positions for layout in layouts], axis=1))
         table = ops.rotary_table(positions, self._frequencies, self._axes, 1.0)
         orders = [ops.upload(layout.cells) if config.window else (None, None) for layout in layouts]
@@ -172,6 +177,8 @@ class NativeTower:
                 for start in range(0, len(qkv), GROUP_ROWS):
                     group = slice(start, start + GROUP_ROWS)
                     ops.rotate(qkv[group, :turned], table[group])
+            if windows is None and sizes and len(set(sizes)) == 1:
+                return attend_tiles(ops, len(sizes), qkv)
             if windows is None:
                 return _joined(
                     [attend_tiles(ops, 1, part) for part in (qkv.split(sizes) if sizes else [qkv])]
@@ -187,12 +194,20 @@ class NativeTower:
         def in_order(cells: Tensor) -> Tensor:
             return cells if order is None else cells.index_select(0, order)
 
-        patches = self._patches.rows(in_order(cut_tiles(pixels, config.cell)))
-        if self._table is None:
-            return ops.matmul(patches, self._patches.linear)
-        size = [length // config.patch for length in pixels.shape[:2]]
-        stretched = F.interpolate(self._table.float(), size, mode="bilinear", align_corners=True)
-        table = in_order(cut_tiles(stretched[0].permute(1, 2, 0).to(ops.dtype), config.merge))
-        return ops.linear(
-            patches, self._patches.linear, LinearSpec(residual=table.flatten(0, 2).contiguous())
-        )
+        hidden = None
+        if self._table is not None:
+            size = [length // config.patch for length in pixels.shape[-3:-1]]
+            stretched = F.interpolate(self._table.float(), size, mode="bilinear", align_corners=True)
+            table = in_order(cut_tiles(stretched[0].permute(1, 2, 0).to(ops.dtype), config.merge))
+            hidden = table.flatten(0, 2).contiguous()
+        frames = pixels if pixels.ndim == 4 else pixels[None]
+        for frame, embedding in zip(
+            frames, self._frames if len(frames) > 1 else [self._patches], strict=True
+        ):
+            patches = embedding.rows(in_order(cut_tiles(frame, config.cell)))
+            if hidden is None:
+                hidden = ops.matmul(patches, embedding.linear)
+            else:
+                hidden = ops.linear(patches, embedding.linear, LinearSpec(residual=hidden))
+        assert hidden is not None
+        return hidden

@@ -1,0 +1,1 @@
+"""Clips: what they hold, and the few frames of them that a model sees."""
