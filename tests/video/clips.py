@@ -12,6 +12,7 @@ import transformers
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
+from fastlook._models.vision.pixels import CLIP_STATISTICS
 from tests.support.checkpoints import scratch_folder, tiny_checkpoint
 from tests.support.oracle import random_image
 
@@ -76,7 +77,7 @@ _QWEN3 = {
 SETTINGS = {
     "qwen2_vl": _QWEN2 | {"fps": 2},
     "qwen2_5_vl": _QWEN2 | {"fps": 1.3},
-    "qwen3_vl": _QWEN3 | {"fps": 1.5},
+    "qwen3_vl": _QWEN3 | {"fps": 1.5, "image_mean": CLIP_STATISTICS[0], "image_std": CLIP_STATISTICS[1]},
     "llava_onevision": {
         "video_processor_type": "LlavaOnevisionVideoProcessor",
         "size": {"height": 60, "width": 60},

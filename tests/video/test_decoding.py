@@ -44,7 +44,12 @@ def decoded(clip, indices):
         {"options": {"g": "25"}, "codec": "libx265"},
         {"codec": "mpeg4", "kind": "avi"},
         {"codec": "libvpx-vp9", "kind": "webm", "options": {"g": "25", "cpu-used": "8"}},
-        {"codec": "libvpx", "kind": "webm", "muxing": {"live": "1"}},  # as a browser records: no duration
+        {
+            "codec": "libvpx",
+            "kind": "webm",
+            "muxing": {"live": "1"},
+            "options": {"deadline": "realtime"},
+        },  # as a browser records: no duration
     ],
     ids=str,
 )
@@ -67,9 +72,11 @@ def test_work_follows_the_frames_taken_and_not_the_clips_length(monkeypatch):
 
     monkeypatch.setattr(runs.Packets, "_read", counted)
     for length in (300, 3000):
-        clip = opened(encode(NUMBERS * (length // 300), options={"g": "10", "preset": "ultrafast"}))
+        clip = opened(
+            encode(NUMBERS * (length // 300), options={"g": "10", "preset": "ultrafast", "sc_threshold": "0"})
+        )
         counts.append(0)
-        decoded(clip, list(range(5, length, length // 4)))
+        decoded(clip, list(range(55, length, length // 5)))
     assert counts[0] == counts[1] < 50
 
 
