@@ -14,14 +14,12 @@ from fastlook._media.cache import PictureReader
 from fastlook._media.video import clip as clip_module
 from fastlook._media.video import runs
 from fastlook._media.video.clip import Deadline
-from fastlook._media.video.reader import ClipReader
+from fastlook._media.video.reader import ClipReader, open_clip
 from tests.video.clips import all_frames, encode, number_of, numbered
 
 NUMBERS = [numbered(number) for number in range(300)]
 
 
-def opened(source, limits=Limits()):  # noqa: B008
-    return ClipReader(limits, PictureReader(limits)).open(source, 1, Deadline(limits))
 
 
 def decoded(clip, indices):
@@ -54,7 +52,7 @@ def decoded(clip, indices):
     ids=str,
 )
 def test_the_very_frames_are_found(making):
-    clip = opened(data := encode(NUMBERS, **making))
+    clip = open_clip(data := encode(NUMBERS, **making))
     assert (clip.timeline.frames, clip.timeline.rate, clip.timeline.size) == (300, 10, (80, 48))
     for indices in ([0, 1, 2, 2, 19, 20, 24, 25, 26, 79, 139, 200, 298, 299], [150], list(range(37, 64))):
         assert list(map(number_of, decoded(clip, indices))) == indices
@@ -72,7 +70,7 @@ def test_work_follows_the_frames_taken_and_not_the_clips_length(monkeypatch):
 
     monkeypatch.setattr(runs.Packets, "_read", counted)
     for length in (300, 3000):
-        clip = opened(
+        clip = open_clip(
             encode(NUMBERS * (length // 300), options={"g": "10", "preset": "ultrafast", "sc_threshold": "0"})
         )
         counts.append(0)
@@ -83,7 +81,7 @@ def test_work_follows_the_frames_taken_and_not_the_clips_length(monkeypatch):
 @pytest.mark.parametrize("kind", ["mp4", "matroska"])
 def test_a_variable_rate_is_sampled_by_time(kind):
     times = [*range(0, 1000, 100), 3000, *range(6000, 7000, 100)]
-    clip = opened(encode(NUMBERS[: len(times)], kind=kind, times=times, options={"bf": "0"}))
+    clip = open_clip(encode(NUMBERS[: len(times)], kind=kind, times=times, options={"bf": "0"}))
     assert clip.timeline.seconds == pytest.approx(7, abs=0.15)
     indices = [round(seconds * clip.timeline.rate) for seconds in (0, 2, 4, 5.5, 6.5)]
     assert list(map(number_of, decoded(clip, indices))) == [0, 9, 10, 10, 16]
@@ -95,7 +93,7 @@ def test_a_variable_rate_is_sampled_by_time(kind):
 def test_a_phones_rotation(degrees, mirrored):
     stored = np.zeros((48, 80, 3), np.uint8)
     stored[:16, :32] = 255
-    clip = opened(
+    clip = open_clip(
         encode([stored] * 2, edit=lambda stream: stream.set_display_rotation(degrees, hflip=mirrored))
     )
     shown = np.rot90(stored, degrees // 90)[:, :: -1 if mirrored else 1]
@@ -106,7 +104,7 @@ def test_pixels_that_are_not_square():
     def widen(stream):
         stream.codec_context.sample_aspect_ratio = Fraction(2)
 
-    clip = opened(encode(NUMBERS[:9], edit=widen))
+    clip = open_clip(encode(NUMBERS[:9], edit=widen))
     assert clip.timeline.size == (160, 48) and number_of(decoded(clip, [7])[0]) == 7
 
 
@@ -117,7 +115,7 @@ def test_ten_bit_hdr_is_not_washed_out(transfer, paper_white):
         context = stream.codec_context
         context.color_trc, context.color_primaries, context.colorspace = transfer, 9, 9
 
-    clip = opened(encode([frame // 255 * paper_white for frame in NUMBERS[:6]], codec="libx265", edit=mark))
+    clip = open_clip(encode([frame // 255 * paper_white for frame in NUMBERS[:6]], codec="libx265", edit=mark))
     frame = decoded(clip, [5])[0]
     assert number_of(frame) == 5 and frame[24, 4].min() > 235 and frame[24, 60].max() < 10
 
@@ -126,7 +124,7 @@ def test_ten_bit_hdr_is_not_washed_out(transfer, paper_white):
 def test_an_animation_keeps_its_timing(kind):
     first, *rest = map(Image.fromarray, NUMBERS[1:5])
     first.save(file := io.BytesIO(), kind, save_all=True, append_images=rest, duration=[100, 500, 200, 200])
-    clip = opened(file.getvalue())
+    clip = open_clip(file.getvalue())
     assert (clip.timeline.frames, clip.timeline.rate) == (10, 10)
     assert list(map(number_of, decoded(clip, list(range(10))))) == [1, 2, 2, 2, 2, 2, 3, 3, 4, 4]
 
@@ -139,7 +137,7 @@ def test_an_animation_keeps_its_timing(kind):
 def test_a_cut_off_file_is_refused(making, tmp_path):
     whole = encode(NUMBERS, file=tmp_path / "clip", **making)
     with pytest.raises(InputError, match="cut short") as caught:
-        opened(whole[: len(whole) * 3 // 4])
+        open_clip(whole[: len(whole) * 3 // 4])
     assert caught.value.param == "videos"
 
 
@@ -150,7 +148,7 @@ def test_sound_alone_is_refused():
         frame.sample_rate = 8000
         container.mux([*stream.encode(frame), *stream.encode()])
     with pytest.raises(InputError, match="no picture"):
-        opened(file.getvalue())
+        open_clip(file.getvalue())
 
 
 @pytest.mark.parametrize(
@@ -167,18 +165,18 @@ def test_a_playlist_is_not_followed(name, text, tmp_path, monkeypatch):
     with av.open(name) as followed:
         assert next(followed.decode(video=0))
     with pytest.raises(InputError, match="Playlists"):
-        opened(playlist)
+        open_clip(playlist)
 
 
 def test_limits(monkeypatch):
     data = encode([numbered(1, (640, 480))] * 3)
     with pytest.raises(LimitError, match=r"The video is larger .* max_video_bytes"):
-        opened(data, Limits(max_video_bytes=100))
+        open_clip(data, Limits(max_video_bytes=100))
     for most in (640 * 480 - 1, 1000):
         with pytest.raises(LimitError, match="max_video_pixels"):
-            opened(data, Limits(max_video_pixels=most))
-    assert len(decoded(opened(data, Limits(max_video_pixels=640 * 480, max_image_bytes=1)), [2])) == 1
-    clip, ticks = opened(encode(NUMBERS)), itertools.count()
+            open_clip(data, Limits(max_video_pixels=most))
+    assert len(decoded(open_clip(data, Limits(max_video_pixels=640 * 480, max_image_bytes=1)), [2])) == 1
+    clip, ticks = open_clip(encode(NUMBERS)), itertools.count()
     monkeypatch.setattr(clip_module.time, "monotonic", lambda: next(ticks))
     with pytest.raises(LimitError, match="max_video_decode_seconds"):
         decoded(clip, list(range(300)))
@@ -188,7 +186,7 @@ def test_a_large_file_is_read_in_place_until_it_changes(tmp_path):
     reader, path = ClipReader(Limits(), PictureReader(Limits())), tmp_path / "clip.mp4"
     padding = (2**21).to_bytes(4) + b"free" + bytes(2**21 - 8)
     path.write_bytes(encode(NUMBERS[:10]) + padding)
-    first = reader.open(path, 1, Deadline(Limits()))
-    assert reader.open(str(path), 1, Deadline(Limits())) is first and reader._recent[0].cost == 0
+    first = reader.open(path)
+    assert reader.open(str(path)) is first and reader._recent[0].cost == 0
     path.write_bytes(encode(NUMBERS[10:30]) + padding)
-    assert number_of(decoded(reader.open(path, 1, Deadline(Limits())), [3])[0]) == 13
+    assert number_of(decoded(reader.open(path), [3])[0]) == 13

@@ -23,7 +23,6 @@ from fastlook._bench.workload import FOLLOW_UP, GREEDY, QUESTION, photos
 from fastlook._engine.model import Model
 from fastlook._engine.options import Options
 from fastlook._errors import GenerationError, InputError
-from fastlook._media.video.clip import Deadline
 
 SIZE, SECONDS, RATE = (1280, 720), 30, 30
 _ENCODING = {"preset": "veryfast", "g": "60", "b": "4M", "profile": "high"}
@@ -90,7 +89,8 @@ def _measure(model: Model, clip: bytes, runs: int) -> tuple[dict[str, Any], list
         follow_up, second = _timed(model.generate, turns, videos=sent_again, **_ONE_TOKEN)
         times.append((reading, first, second))
     clips = model._prompts.clips
-    assert clips and (frames := clips.reader.open(clip, RATE, Deadline(model.limits)).kept)
+    frames = clips.reader.open(clip).kept if clips else None
+    assert frames
     names = "video_decode_ms", "ttft_ms", "followup_ttft_ms"
     figures = dict(zip(names, map(median, zip(*times[1:], strict=True)), strict=True))
     counts = {"prompt_tokens": answer.prompt_tokens, "followup_cached_tokens": follow_up.cached_tokens}

@@ -5,7 +5,7 @@ import os
 import shlex
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import fastlook
 from fastlook._cli.ask import print_reply
@@ -14,16 +14,13 @@ from fastlook._cli.terminal import print_error, print_note
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, InputError
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-_HELP = "/image PATH adds an image to your next message, /clear starts again, /exit or Ctrl-D leaves."
+_HELP = "/image PATH or /video PATH adds to your next message, /clear starts again, /exit or Ctrl-D leaves."
 
 
 @with_load_flags
 @with_generate_flags
 def chat(*, loading: dict[str, Any], options: Options) -> None:
-    """Talk with a model over several turns. /image PATH adds an image."""
+    """Talk with a model over several turns. /image PATH adds an image, and /video PATH a clip."""
     if options.get("raw"):
         raise InputError("--raw leaves out the chat template, which a chat needs. Use `fastlook ask`.", "raw")
     interactive = sys.stdin.isatty()
@@ -55,14 +52,16 @@ class Conversation:
         self._model = model
         self._options = options
         self._messages: list[dict[str, Any]] = []
-        self._waiting_images: list[Image] = []
+        self._waiting: list[dict[str, Any]] = []  # parts of the next message
 
     def take(self, line: str) -> None:
         word = line.split()[0]
         if word == "/image":
             self._add_image(line.removeprefix(word).strip())
+        elif word == "/video":
+            self._add_video(line.removeprefix(word).strip())
         elif line == "/clear":
-            self._messages, self._waiting_images = [], []
+            self._messages, self._waiting = [], []
             print_note("Cleared.")
         elif line == "/help":
             print_note(_HELP)
@@ -78,12 +77,22 @@ class Conversation:
             raise InputError(f"{self._model.name} reads only text. Choose a vision model with --model.")
         source = _unquote(typed)
         image = fastlook.read_image(source, limits=self._model.limits)
-        self._waiting_images.append(image)
+        self._waiting.append({"type": "image", "image": image})
         print_note(f"Added {source} ({image.width}x{image.height}) to your next message.")
 
+    def _add_video(self, typed: str) -> None:
+        from fastlook._media.video.reader import open_clip
+
+        if not typed:
+            raise InputError("/video needs a path or a URL, as in /video clip.mp4.")
+        if not self._model.supports_video:
+            raise InputError(f"{self._model.name} was not trained on video. Choose another with --model.")
+        clip = open_clip(source := _unquote(typed), self._model.limits)
+        self._waiting.append({"type": "video", "video": clip})
+        print_note(f"Added {source} ({clip.timeline.seconds:.1f} s) to your next message.")
+
     def _answer(self, text: str) -> None:
-        parts = [{"type": "image", "image": image} for image in self._waiting_images]
-        turns = [*self._messages, {"role": "user", "content": [*parts, {"type": "text", "text": text}]}]
+        turns = [*self._messages, {"role": "user", "content": [*self._waiting, {"type": "text", "text": text}]}]
         pieces: list[fastlook.Piece] = []
         # After Ctrl-C what was shown stays in the conversation, so that the next turn can refer to it.
         with self._model.stream(turns, **self._options) as stream, contextlib.suppress(KeyboardInterrupt):
@@ -92,7 +101,7 @@ class Conversation:
         if thoughts := "".join(p for p in pieces if p.is_reasoning):
             reply["reasoning_content"] = thoughts
         self._messages = [*turns, reply]
-        self._waiting_images = []
+        self._waiting = []
 
 
 def _next_line(interactive: bool) -> str | None:

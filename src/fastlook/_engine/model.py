@@ -6,6 +6,7 @@ import weakref
 from collections import abc
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import torch
@@ -47,6 +48,7 @@ class BaseModel:
         self.device: torch.device = engine.runner.ops.device
         self.dtype: torch.dtype = engine.runner.ops.dtype
         self.limits: Limits = limits
+        self.supports_video: bool = bool(config.family.vision and config.family.vision.video)
         with explaining_memory(self.device):
             self._worker = Worker(engine)
         self._stop_worker = weakref.finalize(self, self._worker.close)
@@ -84,7 +86,6 @@ class Model(BaseModel):
         super().__init__(config, limits)
         checkpoint, family = config.checkpoint, config.family
         self.supports_images: bool = family.vision is not None
-        self.supports_video: bool = bool(family.vision and family.vision.video)
         self._vocab_size = family.decoder.vocab_size
         self._defaults = checkpoint.sampling_defaults
         self._token_name = checkpoint.tokenizer.convert_ids_to_tokens
@@ -188,8 +189,13 @@ class Model(BaseModel):
                 built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
             )
             room = self.context + 1 - len(built.token_ids)  # the last token needs no place in the cache
+            ends = frozenset(token for token in reply.end_tokens if token < self._vocab_size)
             sequence = Sequence(
-                built, settings.sampling, min(settings.max_tokens or room, room), reply.grammar, trace
+                built,
+                replace(settings.sampling, end_tokens=ends),
+                min(settings.max_tokens or room, room),
+                reply.grammar,
+                trace,
             )
             self._check_known(max(built.text_ids(), default=0))
             request = Request(sequence, reply, self._vocabulary, started, send, streams)

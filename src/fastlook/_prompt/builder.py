@@ -151,7 +151,8 @@ class PromptBuilder:
         encoded = [self._encoder.encode(piece, add_start=False) for piece in pieces]
         least_image = _length(vision, vision.plan(64, 64, LOW_DETAIL_TOKENS, images))
         room = prompt_room(self._context) - sum(map(len, encoded)) - images * least_image
-        text, groups, slot = pieces[0], {}, 0
+        groups: dict[int, Group] = {}
+        text, slot = pieces[0], 0
         for at, (written, items) in enumerate(self.clips.read(clips, frames, room, length)):
             slot += encoded[at].count(vision.image_token_id)
             groups.update(enumerate(items, slot))

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
@@ -17,6 +17,7 @@ from fastlook._media.cache import PictureReader
 from fastlook._media.document import Document
 from fastlook._media.picture import Picture
 from fastlook._media.reader import open_document
+from fastlook._media.video.clip import Clip
 from fastlook._server.admission import Budget
 from fastlook._server.connection import run_together
 from fastlook._server.errors import ApiError
@@ -28,11 +29,14 @@ if TYPE_CHECKING:
     from fastlook import Model
 
 T = TypeVar("T")
+# Puts each file's pages and the clips in a request. What it returns builds the prompt, which decodes the clips.
+Place = Callable[[list[list[Picture]], list[Clip]], Callable[[], object]]
 
 _DATA_URL = "a data URL ('data:image/jpeg;base64,...')"
 _FETCH_BUDGET_S = 60  # no fetch starts after this long, however many URLs a request has
 _MOST_FETCHING = 32  # requests
 _MOST_DECODING = 8  # pictures
+_MOST_WITH_CLIPS = 3  # requests that are being fetched and decoded; each uses every core
 
 
 class AttachmentLoader:
@@ -49,15 +53,21 @@ class AttachmentLoader:
         self._fetching = asyncio.Semaphore(_MOST_FETCHING)
         self._threads_each = min(os.cpu_count() or 1, _MOST_DECODING)
         self._pool = ThreadPoolExecutor(self._threads_each + 1, "fastlook-decode")  # one is left for others
+        self._clip_turns = asyncio.Semaphore(_MOST_WITH_CLIPS)
+        self._clip_pool = ThreadPoolExecutor(_MOST_WITH_CLIPS, "fastlook-clips")
 
     @asynccontextmanager
     async def pages(
-        self, attachments: Sequence[Attachment], body: Body, bounds: PixelBounds | None
-    ) -> AsyncIterator[list[list[Picture]]]:
-        """Each attachment's pages, which count against the budget until the block ends."""
+        self, attachments: Sequence[Attachment], body: Body, bounds: PixelBounds | None, place: Place
+    ) -> AsyncIterator[list[Picture]]:
+        """The pictures, which like the clips' frames count against the budget until the block ends."""
         if not attachments:
             yield []
             return
+        films = [each for each in attachments if each.is_video]
+        if films and not self._model.supports_video:
+            problem = f"{self._model.name} was not trained on video. Send frames as images."
+            raise _refusal(films[0], 400, problem, "video_not_supported")
         if not self._model.supports_images:
             problem = f"{self._model.name} reads only text. Serve a vision-language model for images."
             raise _refusal(attachments[0], 400, problem, "images_not_supported")
@@ -65,12 +75,20 @@ class AttachmentLoader:
         self._check_count(counts)
         threads = asyncio.Semaphore(self._threads_each)
 
+        def read(each: Attachment) -> bytes:
+            return fetched.pop(each) if each in fetched else body.file(each.url)
+
+        def open_clip(each: Attachment) -> Clip:
+            clips = self._model._prompts.clips
+            assert clips
+            with _blaming(each, "invalid_video"):
+                return clips.reader.open(read(each))
+
         async def load(each: Attachment) -> list[Picture]:
-            read = partial(fetched.pop, each) if each in fetched else partial(body.file, each.url)
             async with threads:
                 with _blaming(each, "invalid_image"):
                     async with self._room(ticket) as keep:
-                        document, only = await self._decode(self._open, read, bounds)
+                        document, only = await self._decode(self._open, partial(read, each), bounds)
                         pages = [keep(only)] if only else []
                     counts[each] = document.pages
                     self._check_count(counts)
@@ -81,9 +99,22 @@ class AttachmentLoader:
                             )
                     return pages
 
-        with self._pixels.ticket() as ticket:
-            fetched = await self._fetch_all(attachments, ticket)
-            yield await run_together(map(load, attachments))
+        async with AsyncExitStack() as turn:
+            if films:  # before it has a ticket, which others might wait behind
+                await turn.enter_async_context(self._clip_turns)
+            with self._pixels.ticket() as ticket:
+                fetched = await self._fetch_all(attachments, ticket)
+                files = await run_together(load(each) for each in attachments if not each.is_video)
+                run, clips = partial(asyncio.get_running_loop().run_in_executor, self._clip_pool), []
+                for each in films:
+                    await self._pixels.take(ticket, 0)  # waits while the budget is spent
+                    clips.append(await run(open_clip, each))
+                build_prompt = place(files, clips)
+                if clips:
+                    await run(build_prompt)
+                    self._pixels.correct(ticket, sum(clip.kept.pixels.nbytes for clip in clips if clip.kept))
+                await turn.aclose()
+                yield [page for pages in files for page in pages]
 
     def _open(self, read: Callable[[], bytes], bounds: PixelBounds | None) -> tuple[Document, Picture | None]:
         """The file, and its picture if it has just one."""
@@ -140,7 +171,7 @@ class AttachmentLoader:
         fetched: dict[Attachment, bytes] = {}
         for link in links:
             if not link.url[:8].lower().startswith(("http://", "https://")):
-                problem = f"The server reads no files. Send the image as {_DATA_URL}."
+                problem = f"The server reads no files. Send the file as {_DATA_URL}."
                 raise _refusal(link, 400, problem, "invalid_image_url")
         if not links:
             return fetched
@@ -150,7 +181,7 @@ class AttachmentLoader:
             )
             raise _refusal(links[0], 400, problem, "image_urls_disabled")
         async with self._fetching:
-            room, spent = self._most_fetched_bytes, 0.0
+            room, spent, limits = self._most_fetched_bytes, 0.0, self._model.limits
             for link in links:
                 await self._pixels.take(ticket, 0)  # waits while the budget is spent
                 with _blaming(link, "invalid_image_url"):
@@ -158,7 +189,7 @@ class AttachmentLoader:
                         raise InputError(
                             f"The request's image URLs took more than {_FETCH_BUDGET_S} s in all."
                         )
-                    began, most = time.monotonic(), min(room, self._model.limits.max_image_bytes)
+                    began, most = time.monotonic(), min(room, limits.max_video_bytes if link.is_video else limits.max_image_bytes)
                     fetched[link] = await self._fetcher.fetch(link.url, most)
                 room, spent = room - len(fetched[link]), spent + time.monotonic() - began
                 self._pixels.correct(ticket, len(fetched[link]))
@@ -170,7 +201,7 @@ def _blaming(attachment: Attachment, code: str) -> Iterator[None]:
     try:
         yield
     except LimitError as error:
-        raise _refusal(attachment, 413, str(error), "image_too_large") from None
+        raise _refusal(attachment, 413, str(error), "video_too_large" if attachment.is_video else "image_too_large") from None
     except InputError as error:
         raise _refusal(attachment, 400, str(error), code) from None
 

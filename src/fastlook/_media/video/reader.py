@@ -18,11 +18,15 @@ from fastlook._limits import Limits
 from fastlook._media import formats
 from fastlook._media.arrays import is_array
 from fastlook._media.cache import PictureReader
-from fastlook._media.encoded import Encoded, label_of, read_encoded
+from fastlook._media.encoded import Encoded, is_url, label_of, read_encoded
 from fastlook._media.video.clip import Clip, Deadline
 from fastlook._media.video.stills import Animation, FrameList
 
 _ANIMATIONS = ("GIF", "WebP", "PNG")
+_SUFFIXES = (
+    *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".flv", ".ogv", ".wmv"),
+    *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
+)
 _MOST_KEPT = 32
 _HEAD_BYTES = 1024
 
@@ -45,9 +49,11 @@ class ClipReader:
         self._lock = threading.Lock()
         self._recent: list[_Entry] = []  # latest first
 
-    def open(self, source: Any, rate: float, deadline: Deadline) -> Clip:
+    def open(self, source: Any, rate: float = 1.0, deadline: Deadline | None = None) -> Clip:
         """`rate` is that of a list of frames."""
-        source = source() if callable(source) else source
+        source, deadline = source() if callable(source) else source, deadline or Deadline(self._limits)
+        if isinstance(source, Clip):
+            return source
         if isinstance(source, list | tuple) or (is_array(source) and source.ndim == 4):
             return FrameList(source, rate, self._pictures)
         if is_frame(source):
@@ -103,6 +109,18 @@ class ClipReader:
         # Opened by descriptor, a file has no name from which FFmpeg could guess its format.
         opener = partial(io.BytesIO, held) if isinstance(held, bytes) else partial(_open_nameless, held)
         return Movie(opener, label, self._limits, deadline)
+
+
+def open_clip(source: Any, limits: Limits | None = None) -> Clip:
+    """Checks a clip before there is a model. What it returns can be given to `videos`."""
+    limits = limits or Limits()
+    return ClipReader(limits, PictureReader(limits)).open(source)
+
+
+def names_a_clip(source: str) -> bool:
+    """By its suffix. Animations count as pictures."""
+    name = (re.split(r"[?#]", source)[0] if is_url(source) else source).lower()
+    return name.startswith("data:video/") or name.endswith(_SUFFIXES)
 
 
 def is_frame(source: Any) -> bool:

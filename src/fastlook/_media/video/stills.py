@@ -31,7 +31,7 @@ class FrameList(Clip):
         if not len(sources):
             raise InputError("The list of frames is empty. Give at least one.", "videos")
         self._sources, self._pictures = sources, pictures
-        self.timeline = Timeline(self._read(0).shape[1::-1], len(sources), rate)  # type: ignore[arg-type]
+        self.timeline = Timeline(self._read(0).shape[1::-1], len(sources), rate)
 
     def _read(self, index: int) -> Pixels:
         source = self._sources[index]

@@ -33,7 +33,7 @@ function explain(error, request) {
     const length = pages ? `${name} has ${pages} pages. ` : "";
     return `${length}A chat holds at most ${most} pictures and pages. Send fewer, or start a new chat.`;
   }
-  if (code === "image_too_large") return `${name} is too large for this server. Send a smaller copy.`;
+  if (code === "image_too_large" || code === "video_too_large") return `${name} is too large for this server. Send a smaller copy.`;
   if (Object.hasOwn(SETTING_NAMES, param)) return `${said.replace(param, SETTING_NAMES[param])} Change it in Settings.`;
 
   // The cause always stays. Later sentences go if only an operator could act on them.
@@ -41,7 +41,7 @@ function explain(error, request) {
   const text = [cause, ...advice.filter((sentence) => !JARGON.test(sentence))].join(" ");
   if (!name) return text;
   const aboutFile = text.replace(/ \(.*\)(?=\.$)/, ""); // the decoder's own words
-  return aboutFile.startsWith("The image ") ? name + aboutFile.slice("The image".length) : `${name}: ${aboutFile}`;
+  return /^The (image|video) /.test(aboutFile) ? name + aboutFile.slice("The image".length) : `${name}: ${aboutFile}`;
 }
 
 let noticeIsAboutServer = false;

@@ -22,7 +22,7 @@ _MOST_VALUES = 100_000
 _LONGEST_WHOLE = 2**20  # a body whose files are parsed with the rest
 _SHORTEST_LIFTED = 4096
 _SLICE = 2**17
-_FILE = re.compile(rb'"(?:(?:url|image_url|image)"\s*:\s*"(?=(?i:data:))|(?:data|file_data)"\s*:\s*")')
+_FILE = re.compile(rb'"(?:(?:url|image_url|image|video_url|video)"\s*:\s*"(?=(?i:data:))|(?:data|file_data)"\s*:\s*")')
 _NOT_MARKS = bytes(set(range(256)) - set(b",[{"))
 _STRING_OR_MARK = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|([,\[{])')
 _UNFINISHED_ESCAPE = re.compile(rb"[\\%].{0,5}\Z", re.DOTALL)

@@ -45,6 +45,9 @@ def _add_message(transcript: Transcript, message: Message, where: str) -> None:
             if (text := getattr(part, part.type)) is None:
                 raise InputError(f"{place}.{part.type} is missing.", f"{place}.{part.type}")
             transcript.add_text(text, even_empty=True)
+        elif part.type in ("video_url", "video"):
+            url = part.video_url.url if part.video_url else part.video or part.url
+            transcript.add_attachment(place, url=url, is_video=True)
         elif part.file:
             transcript.add_attachment(place, data=part.file.file_data, detail=part.file.detail)
         elif part.image_url:

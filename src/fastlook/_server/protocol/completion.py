@@ -19,10 +19,11 @@ _ANY_OBJECT = {"type": "object"}
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """A picture or a file as the client named it. The prompt holds only an empty place for it."""
+    """A picture, a clip or a file as the client named it. The prompt holds only an empty place for it."""
 
     url: str
     param: str  # where it was in the request
+    is_video: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,9 @@ def common_options(request: CommonRequest) -> Options:
         stop=[text for text in request.stop or () if text] or None,
         ignore_eos=request.ignore_eos,
         skip_special_tokens=request.skip_special_tokens,
+        min_tokens=request.min_tokens,
+        no_repeat_ngram_size=request.no_repeat_ngram_size,
+        stop_on_repeat=request.stop_on_repeat,
     )
 
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 SHARED_FIELDS = frozenset(
     """stream temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty seed
     ignore_eos skip_special_tokens regex choices max_image_tokens mm_processor_kwargs chat_template_kwargs
-    max_thinking_tokens""".split()  # noqa: SIM905
+    max_thinking_tokens min_tokens no_repeat_ngram_size stop_on_repeat""".split()  # noqa: SIM905
 )
 _SWITCH = "enable_thinking"
 
@@ -56,15 +56,15 @@ class Transcript:
             self.messages[-1]["content"].append({"type": "text", "text": text})
 
     def add_attachment(
-        self, where: str, *, url: str | None = None, data: str | None = None, detail: str | None = None
+        self, where: str, *, url: str | None = None, data: str | None = None, detail: str | None = None, is_video: bool = False
     ) -> None:
         """`data` is a data URL or bare base64."""
         if data:
             url = data if data[:5].lower() == "data:" else f"data:;base64,{data}"
         if not url:
             raise InputError(f"{where} has no data. The server stores no files, so send a data URL.", where)
-        self.attachments.append(Attachment(url, where))
-        self.messages[-1]["content"].append({"type": "image", "detail": detail})
+        self.attachments.append(Attachment(url, where, is_video))
+        self.messages[-1]["content"].append({"type": "video"} if is_video else {"type": "image", "detail": detail})
 
     def add_thoughts(self, text: str) -> None:
         self._has_only_thoughts |= self._turn_to_assistant()
@@ -129,11 +129,16 @@ def read_conversation(
     options["logprobs"] = request.top_logprobs if request.logprobs else None
     options["continue_final_message"] = request.continue_final_message
     options["max_image_tokens"], bounds = _image_bounds(request, model)
+    options["fps"] = request.mm_processor_kwargs.fps if request.fps is None else request.fps
+    options["max_frames"], options["max_video_tokens"] = request.max_frames, request.max_video_tokens
+    if bounds and any(each.is_video for each in transcript.attachments):
+        problem = "The pixel bounds in mm_processor_kwargs do not apply to clips. Use max_video_tokens."
+        raise InputError(problem, "mm_processor_kwargs")
     names["thinking"] = _add_thinking(request, options, model, settings.defaults)
     make_reader = offer_tools(request, transcript.messages, options, template_has_tools=model.supports_tools)
     if make_reader and request.tool_choice.is_forced:
         names["json_schema"] = "tools"
-    names |= {"prompt": "messages", "images": "messages", "template_options": "chat_template_kwargs"}
+    names |= {"prompt": "messages", "images": "messages", "videos": "messages", "template_options": "chat_template_kwargs"}
     names = {
         **renamed,
         **{option: renamed.get(field, field) for option, field in names.items() if field != option},
