@@ -143,3 +143,10 @@ def test_a_group_of_one_keeps_graphs_and_runs_ahead_with_drafts(tmp_path, replay
         answer = model.generate(**request)
     assert answer.logprobs == expected.logprobs and answer.acceptance_rate == 1
     assert {1, 5} <= {shape.rows for shape in replayed}
+
+
+def test_quantized_experts():
+    folder = tiny_checkpoint("qwen3_vl_moe")
+    with fastlook.load(folder, tensor_parallel=2, quantize="int4", context=2048, **EXACT) as model:
+        assert model._runner.decoder.config.blocks[0].ffn.width == 32
+        assert_like_one_process(model, folder, quantize="int4")

@@ -29,6 +29,13 @@ class Mixture:
     scales: Tensor | None = None  # float32, of each expert's result
     views: dict[int, tuple[Linear, ...]] = field(default_factory=dict)  # of the experts met so far
 
+    def expert(self, ops: "Ops", index: int) -> tuple[Linear, ...]:
+        """Its gate_up and down, which share the stacks' memory."""
+        if index not in self.views:
+            stacks = self.gate_up.weight, self.down.weight
+            self.views[index] = tuple(ops.prepare(_view(stack, index, self.count)) for stack in stacks)
+        return self.views[index]
+
 
 def normalized(ops: "Ops", x: Tensor, mixture: Mixture, norm: Norm) -> tuple[Tensor, Tensor]:
     """What the experts read, and what the router does."""
@@ -56,13 +63,10 @@ def one_by_one(ops: "Ops", x: Tensor, mixture: Mixture, norm: Norm, residual: Te
     experts, counts = (each.tolist() for each in chosen.unique_consecutive(return_counts=True))
     shares = (pairs // mixture.top).split(counts), weights.view(-1, 1)[pairs].split(counts)
     for expert, rows, weight in zip(experts, *shares, strict=True):
-        if expert not in mixture.views:
-            stacks = mixture.gate_up.weight, mixture.down.weight
-            mixture.views[expert] = tuple(ops.prepare(_view(each, expert, mixture.count)) for each in stacks)
         if len(rows) == len(x):  # as in decoding, where gathers would cost more than a small expert
-            total.addcmul_(through(mixture.views[expert], x), weight)
+            total.addcmul_(through(mixture.expert(ops, expert), x), weight)
         else:
-            total.index_add_(0, rows, through(mixture.views[expert], x[rows]) * weight)
+            total.index_add_(0, rows, through(mixture.expert(ops, expert), x[rows]) * weight)
     return residual.copy_(total)
 
 

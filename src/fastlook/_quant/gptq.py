@@ -18,29 +18,38 @@ _DAMPING = (0.1, 1.0)
 
 def quantize_gptq(matrix: Tensor, moments: Tensor, scheme: Scheme) -> IntWeight:
     """`moments` is the sum of x xT over the inputs x that calibration saw, float32 [columns, columns].
+    Experts whose matrices lie one under another may each have their own: [experts, columns, columns].
 
     The columns with the largest inputs go first, while most are left to absorb their errors. Scales and
     zeros are fixed beforehand, so that groups stay consecutive and no kernel has to reorder its input.
     """
     nearest = make_quantizer(scheme, "rtn")(matrix)
     assert isinstance(nearest, IntWeight)
-    order = moments.diagonal().argsort(descending=True, stable=True)
-    spread = _error_spread(moments[order[:, None], order])
-    scales, zeros = nearest.scales.T.float().contiguous(), nearest.zeros.T.float().contiguous()
-    grids = [Grid(scale, zero, scheme.bits) for scale, zero in zip(scales, zeros, strict=True)]
-    groups = (order // nearest.group_size).tolist()
+    width = matrix.shape[1]
+    moments = moments.view(-1, width, width)
+    each = torch.arange(len(moments), device=matrix.device)[:, None]
+    order = moments.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+    spread = torch.stack(
+        [_error_spread(own[at[:, None], at]) for own, at in zip(moments, order, strict=True)]
+    )
 
-    columns = matrix.T[order].float().contiguous()  # each is overwritten by its error once it is rounded
+    def columns_of(values: Tensor, places: Tensor) -> Tensor:
+        """float32 [experts, places, rows]."""
+        return values.unflatten(0, (len(moments), -1)).mT[each, places].float().contiguous()
+
+    columns = columns_of(matrix, order)  # each is overwritten by its error once it is rounded
     codes = torch.empty_like(columns, dtype=torch.uint8)
-    for start in range(0, len(columns), _BLOCK):
-        stop = min(start + _BLOCK, len(columns))
-        for index in range(start, stop):
-            grid, column = grids[groups[index]], columns[index]
-            column.addmv_(columns[start:index].T, spread[start:index, index], alpha=-1)
-            codes[index] = rounded = grid.encode(column)
+    for start in range(0, width, _BLOCK):
+        stop = min(start + _BLOCK, width)
+        groups = order[:, start:stop] // nearest.group_size
+        scales, zeros = (columns_of(part, groups).split(1, dim=1) for part in (nearest.scales, nearest.zeros))
+        for index, scale, zero in zip(range(start, stop), scales, zeros, strict=True):
+            grid, column = Grid(scale, zero, scheme.bits), columns[:, index, None]
+            column -= spread[:, None, start:index, index] @ columns[:, start:index]
+            codes[:, index, None] = rounded = grid.encode(column)
             column -= grid.decode(rounded)
-        columns[stop:].addmm_(spread[start:stop, stop:].T, columns[start:stop], alpha=-1)
-    return replace(nearest, codes=pack_codes(codes[order.argsort()].T, scheme.bits))
+        columns[:, stop:].baddbmm_(spread[:, start:stop, stop:].mT, columns[:, start:stop], alpha=-1)
+    return replace(nearest, codes=pack_codes(codes[each, order.argsort()].mT.flatten(0, 1), scheme.bits))
 
 
 def _error_spread(moments: Tensor) -> Tensor:

@@ -10,8 +10,9 @@ from fastlook._checkpoint.weights import Weights, WeightSource
 from fastlook._models.decoder import Decoder
 from fastlook._models.family import Family
 from fastlook._models.layers.loader import Loader
+from fastlook._ops.experts import Mixture
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Linear
+from fastlook._ops.types import Linear, Norm
 from fastlook._quant.gptq import quantize_gptq
 from fastlook._quant.scheme import Scheme
 from fastlook._quant.weight import IntWeight, Weight
@@ -79,6 +80,7 @@ class _WatchingOps(Ops):
         self._source = source
         self.parts: dict[Linear, dict[str, slice]] = {}
         self.moments: dict[Linear, Tensor] = {}
+        self._expert_moments: dict[Linear, Tensor] = {}  # views of their stack's
         self.watching = True
 
     def prepare(self, weight: Weight, bias: Tensor | None = None) -> Linear:
@@ -92,8 +94,23 @@ class _WatchingOps(Ops):
 
     def matmul(self, x: Tensor, linear: Linear) -> Tensor:
         if self.watching:
-            exact = x.float()
-            if linear not in self.moments:
-                self.moments[linear] = exact.new_zeros((x.shape[1], x.shape[1]))
-            self.moments[linear].addmm_(exact.T, exact)
+            self._watch(x, linear)
         return super().matmul(x, linear)
+
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+        """An expert gets few rows, so all take the whole layer's inputs for their gate and up matrices."""
+        if self.watching:
+            self._watch(self.rms_norm(x, norm), mixture.gate_up)
+            if mixture.down not in self.moments:
+                width = mixture.down.weight.shape[1]
+                self.moments[mixture.down] = x.new_zeros(mixture.count, width, width, dtype=torch.float32)
+                for index, moments in enumerate(self.moments[mixture.down]):
+                    self._expert_moments[mixture.expert(self, index)[1]] = moments
+        return super().experts(x, mixture, norm, residual)
+
+    def _watch(self, x: Tensor, linear: Linear) -> None:
+        exact = x.float()
+        if self.parts[linear] and linear not in self.moments:  # a router has no parts, and stays as it is
+            self.moments[linear] = exact.new_zeros((x.shape[1], x.shape[1]))
+        if (moments := self.moments.get(linear, self._expert_moments.get(linear))) is not None:
+            moments.addmm_(exact.T, exact)

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -55,11 +55,6 @@ def save_quantized(
         )
     family, source = family_of(checkpoint), checkpoint.weights
     if experts := family.decoder.experts:
-        if isinstance(method, Calibration):
-            raise InputError(
-                f"GPTQ cannot calibrate {checkpoint.name}, a mixture of experts. Leave --method out.",
-                "method",
-            )
         source = StackedExperts(source, experts[0].count)
     stored = Weights(source, choose_device(device), checkpoint.dtype or torch.float32)
     inventory = take_inventory(family, source)
@@ -67,7 +62,7 @@ def save_quantized(
     size += sum(scheme.matrix_bytes(*shape) for shape in inventory.quantized.values())
     with new_folder(out, size) as folder, memory_errors_explained():
         if isinstance(method, Calibration):
-            name, quantized = "gptq", _calibrated(checkpoint, scheme, method, stored.device)
+            name, quantized = "gptq", _calibrated(checkpoint, scheme, method, stored)
         else:
             name, quantized = method, _rounded(stored, inventory, scheme, method)
         save_metadata(checkpoint, folder)
@@ -95,10 +90,8 @@ def _rounded(stored: Weights, inventory: Inventory, scheme: Scheme, method: Meth
     return ((name, quantizer(stored.tensor(name, *shape))) for name, shape in inventory.quantized.items())
 
 
-def _calibrated(
-    checkpoint: Checkpoint, scheme: Scheme, calibration: Calibration, device: torch.device
-) -> Named:
-    weights = Weights(checkpoint.weights, device, choose_dtype(calibration.dtype, device))
+def _calibrated(checkpoint: Checkpoint, scheme: Scheme, calibration: Calibration, stored: Weights) -> Named:
+    weights = replace(stored, dtype=choose_dtype(calibration.dtype, stored.device))
     return calibrate(
         family_of(checkpoint), weights, _passages(checkpoint, scheme, calibration, weights), scheme
     )
