@@ -135,7 +135,8 @@ def large_model():
 
 def test_the_preset_is_the_published_model():
     folder = published("Qwen3-VL-30B-A3B-Instruct")
-    real = described(read_json(folder, "config.json"), read_json(folder, "preprocessor_config.json"))
+    settings = (read_json(folder, name) for name in ("config.json", "preprocessor_config.json"))
+    real = described(*settings, weights=TensorSource({"lm_head.weight": torch.zeros(1)}))
     assert family_of(real).decoder == family_of(large_model()).decoder
 
 
