@@ -4,7 +4,6 @@ import weakref
 from dataclasses import replace
 
 import numpy as np
-import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw

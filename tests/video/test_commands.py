@@ -15,7 +15,16 @@ LETTERS = "[a-z]{12}"
 
 
 def flags():
-    return "--model", video_checkpoint("qwen3_vl"), "--dtype", "float32", "--context", 1024, "--regex", LETTERS
+    return (
+        "--model",
+        video_checkpoint("qwen3_vl"),
+        "--dtype",
+        "float32",
+        "--context",
+        1024,
+        "--regex",
+        LETTERS,
+    )
 
 
 @pytest.fixture

@@ -20,8 +20,6 @@ from tests.video.clips import all_frames, encode, number_of, numbered
 NUMBERS = [numbered(number) for number in range(300)]
 
 
-
-
 def decoded(clip, indices):
     def resize(pixels, size):
         return np.asarray(Image.fromarray(pixels).resize(size))
@@ -115,7 +113,9 @@ def test_ten_bit_hdr_is_not_washed_out(transfer, paper_white):
         context = stream.codec_context
         context.color_trc, context.color_primaries, context.colorspace = transfer, 9, 9
 
-    clip = open_clip(encode([frame // 255 * paper_white for frame in NUMBERS[:6]], codec="libx265", edit=mark))
+    clip = open_clip(
+        encode([frame // 255 * paper_white for frame in NUMBERS[:6]], codec="libx265", edit=mark)
+    )
     frame = decoded(clip, [5])[0]
     assert number_of(frame) == 5 and frame[24, 4].min() > 235 and frame[24, 60].max() < 10
 

@@ -24,7 +24,7 @@ def user(*parts):
 
 
 def scores(answer):
-    return pytest.approx([token.logprob for token in answer.logprobs], abs=1e-4)
+    return [token.logprob for token in answer.logprobs]
 
 
 @pytest.fixture
@@ -36,7 +36,7 @@ def decodings(monkeypatch):
 
 def test_every_way_to_give_a_clip(watcher, tmp_path):
     (path := tmp_path / "clip").write_bytes(clip := scenes())
-    expected = scores(watcher.generate("Well?", videos=clip, **SHORT))
+    expected = pytest.approx(scores(watcher.generate("Well?", videos=clip, **SHORT)), abs=1e-4)
     url = f"data:video/mp4;base64,{base64.b64encode(clip).decode()}"
     requests = [{"prompt": "Well?", "videos": each} for each in (path, [str(path)], io.BytesIO(clip), url)]
     parts = [{"type": "video", "video": clip}, {"type": "video_url", "video_url": {"url": url}}]
@@ -49,9 +49,11 @@ def test_every_way_to_give_a_clip(watcher, tmp_path):
 
 def test_a_list_of_frames_is_a_clip_at_the_rate_given(watcher):
     frames = all_frames(scenes(6))[0]
-    expected = scores(watcher.generate("Well?", videos=scenes(6), fps=10, **SHORT))
+    expected = pytest.approx(scores(watcher.generate("Well?", videos=scenes(6), fps=10, **SHORT)), abs=1e-4)
     pictures = list(map(Image.fromarray, frames))
-    requests = ({"prompt": "Well?", "videos": each, "fps": 10} | SHORT for each in (frames, pictures, [pictures]))
+    requests = (
+        {"prompt": "Well?", "videos": each, "fps": 10} | SHORT for each in (frames, pictures, [pictures])
+    )
     assert all(scores(answer) == expected for answer in watcher.generate_many(requests))
 
 
@@ -84,7 +86,9 @@ def test_a_long_clip_is_fitted_and_stays_so_as_the_chat_grows(watcher, decodings
 @pytest.mark.parametrize("most", [1, 7, 20])
 def test_max_video_tokens(watcher, most):
     with warnings.catch_warnings(action="error"):
-        media = watcher._prompts.build("?", videos=scenes(), frames=FrameSampling(max_video_tokens=most)).media
+        media = watcher._prompts.build(
+            "?", videos=scenes(), frames=FrameSampling(max_video_tokens=most)
+        ).media
     assert most / 2 < sum(item.plan.tokens for item in media) <= most
 
 
@@ -98,11 +102,11 @@ def test_other_answers_go_on_while_a_clip_is_encoded(watcher, monkeypatch):
         return encode(items)
 
     monkeypatch.setattr(media, "encode", watched)
-    clip = watcher._prompts.clips.reader.open(scenes())
-    watcher._prompts.build("Well?", videos=clip, frames=FrameSampling(fps=6))
+    clip = watcher._prompts.clips.reader.open(scenes(200))
+    watcher._prompts.build("Well?", videos=clip, frames=FrameSampling(fps=3))
     with watcher.stream("Count.", max_tokens=900, ignore_eos=True) as other:
         next(other)
-        watcher.generate("Well?", videos=clip, fps=6, max_tokens=1)
+        watcher.generate("Well?", videos=clip, fps=3, max_tokens=1)
     assert len(written) > 1 and all(np.diff(written) > 0)
 
 

@@ -23,7 +23,8 @@ _USAGE = 'The question comes first, in quotes: fastlook ask "What is this?" phot
 def ask(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The question.")],
     images: Annotated[
-        list[str] | None, typer.Argument(metavar="IMAGE", help="Paths or URLs of pictures and clips.", show_default=False)
+        list[str] | None,
+        typer.Argument(metavar="IMAGE", help="Paths or URLs of pictures and clips.", show_default=False),
     ] = None,
     *,
     video: Annotated[

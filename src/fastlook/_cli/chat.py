@@ -92,7 +92,10 @@ class Conversation:
         print_note(f"Added {source} ({clip.timeline.seconds:.1f} s) to your next message.")
 
     def _answer(self, text: str) -> None:
-        turns = [*self._messages, {"role": "user", "content": [*self._waiting, {"type": "text", "text": text}]}]
+        turns = [
+            *self._messages,
+            {"role": "user", "content": [*self._waiting, {"type": "text", "text": text}]},
+        ]
         pieces: list[fastlook.Piece] = []
         # After Ctrl-C what was shown stays in the conversation, so that the next turn can refer to it.
         with self._model.stream(turns, **self._options) as stream, contextlib.suppress(KeyboardInterrupt):

@@ -164,9 +164,7 @@ def _read_part(value: object, where: str) -> str | ImagePart:
     if isinstance(kind, str) and kind in _VIDEO_TYPES:
         return _read_video(part, kind, where)
     if not isinstance(kind, str) or kind not in _IMAGE_TYPES:
-        raise _refusal(
-            f"{where} has the type {_shown(kind)}. Only text, image and video parts can be read."
-        )
+        raise _refusal(f"{where} has the type {_shown(kind)}. Only text, image and video parts can be read.")
     key = next((key for key in _SOURCE_KEYS if key in part), None)
     source, detail = part.get(key or ""), part.get("detail")
     if isinstance(source, Mapping):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from fastlook import Model
 
 T = TypeVar("T")
-# Puts each file's pages and the clips in a request. What it returns builds the prompt, which decodes the clips.
+# Puts each file's pages and the clips in a request. What it returns builds the prompt, and so decodes them.
 Place = Callable[[list[list[Picture]], list[Clip]], Callable[[], object]]
 
 _DATA_URL = "a data URL ('data:image/jpeg;base64,...')"
@@ -189,7 +189,10 @@ class AttachmentLoader:
                         raise InputError(
                             f"The request's image URLs took more than {_FETCH_BUDGET_S} s in all."
                         )
-                    began, most = time.monotonic(), min(room, limits.max_video_bytes if link.is_video else limits.max_image_bytes)
+                    began, most = (
+                        time.monotonic(),
+                        min(room, limits.max_video_bytes if link.is_video else limits.max_image_bytes),
+                    )
                     fetched[link] = await self._fetcher.fetch(link.url, most)
                 room, spent = room - len(fetched[link]), spent + time.monotonic() - began
                 self._pixels.correct(ticket, len(fetched[link]))
@@ -201,7 +204,9 @@ def _blaming(attachment: Attachment, code: str) -> Iterator[None]:
     try:
         yield
     except LimitError as error:
-        raise _refusal(attachment, 413, str(error), "video_too_large" if attachment.is_video else "image_too_large") from None
+        raise _refusal(
+            attachment, 413, str(error), "video_too_large" if attachment.is_video else "image_too_large"
+        ) from None
     except InputError as error:
         raise _refusal(attachment, 400, str(error), code) from None
 

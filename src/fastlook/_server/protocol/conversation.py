@@ -56,7 +56,13 @@ class Transcript:
             self.messages[-1]["content"].append({"type": "text", "text": text})
 
     def add_attachment(
-        self, where: str, *, url: str | None = None, data: str | None = None, detail: str | None = None, is_video: bool = False
+        self,
+        where: str,
+        *,
+        url: str | None = None,
+        data: str | None = None,
+        detail: str | None = None,
+        is_video: bool = False,
     ) -> None:
         """`data` is a data URL or bare base64."""
         if data:
@@ -64,7 +70,9 @@ class Transcript:
         if not url:
             raise InputError(f"{where} has no data. The server stores no files, so send a data URL.", where)
         self.attachments.append(Attachment(url, where, is_video))
-        self.messages[-1]["content"].append({"type": "video"} if is_video else {"type": "image", "detail": detail})
+        self.messages[-1]["content"].append(
+            {"type": "video"} if is_video else {"type": "image", "detail": detail}
+        )
 
     def add_thoughts(self, text: str) -> None:
         self._has_only_thoughts |= self._turn_to_assistant()
@@ -138,7 +146,12 @@ def read_conversation(
     make_reader = offer_tools(request, transcript.messages, options, template_has_tools=model.supports_tools)
     if make_reader and request.tool_choice.is_forced:
         names["json_schema"] = "tools"
-    names |= {"prompt": "messages", "images": "messages", "videos": "messages", "template_options": "chat_template_kwargs"}
+    names |= {
+        "prompt": "messages",
+        "images": "messages",
+        "videos": "messages",
+        "template_options": "chat_template_kwargs",
+    }
     names = {
         **renamed,
         **{option: renamed.get(field, field) for option, field in names.items() if field != option},
