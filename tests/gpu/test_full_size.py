@@ -8,6 +8,7 @@ from itertools import islice
 import pytest
 import torch
 
+from fastlook._bench.presets import PRESETS
 from fastlook._bench.workload import photos
 from fastlook._engine.drafters import NgramDrafter
 from fastlook._engine.streams import final_answer
@@ -16,7 +17,7 @@ from fastlook._models.families import llava_next
 from fastlook._ops.cuda import CudaOps
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
-from tests.support.full_size import FullSize, logits_error
+from tests.support.full_size import FullSize, cut_down, logits_error
 from tests.support.oracle import random_image
 from tests.support.tracing import start_trace, trace_logits
 
@@ -33,8 +34,11 @@ def quantized_like(kind):
 
     def edit(model):
         quantize = make_quantizer(Scheme(kind))
-        for module in model.model.language_model.modules():
-            if isinstance(module, torch.nn.Linear):
+        for name, module in model.model.language_model.named_modules():
+            if name.endswith(".experts"):
+                for stack in module.parameters():
+                    stack.copy_(quantize(stack.flatten(0, 1).bfloat16()).dequantize().view_as(stack))
+            elif isinstance(module, torch.nn.Linear) and not name.endswith("shared_expert_gate"):
                 module.weight.copy_(quantize(module.weight.bfloat16()).dequantize())
                 if kind == "fp8" and module.weight.dtype == torch.bfloat16:
                     module.register_forward_pre_hook(to_fp8)
@@ -224,3 +228,20 @@ def test_other_presets(preset):
         for size in ((31, 639), (500, 333), (1, 1), (1700, 1200)):
             model.generate("And this?", [random_image(*size)], max_tokens=2)
         assert set(model._runner.ops.launcher.modules) == compiled
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_experts(quantize):
+    """With fewer layers, since the oracle holds them in float32."""
+    preset = cut_down(PRESETS["qwen3-vl-30b-a3b"], 4, text={"num_hidden_layers": 12})
+    judge = Judge(preset, quantize)
+    with judge.load(quantize=quantize, context=4096) as model:
+        assert judge.passes(judge.engine_logits(model))
+
+
+def test_loading_experts_keeps_within_max_memory():
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with FullSize("qwen3-vl-30b-a3b", "cuda").load(quantize="int4", max_memory="20GiB"):
+        assert torch.cuda.max_memory_reserved() - before < 19.25 * 2**30  # CUDA itself takes the rest
