@@ -13,7 +13,9 @@ ROWS = [("a.jpg", "Café, or; tea?", {"id": "1"}), ("b.jpg", None, {"id": "2"})]
 
 def rows(content, encoding="utf-8", name="list.csv"):
     Path(name).write_bytes(content.encode(encoding))
-    return [(row.image, row.prompt, row.columns) for row in read_manifest(name)]
+    return [
+        (row.parts[0].name if row.parts else None, row.prompt, row.columns) for row in read_manifest(name)
+    ]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -68,7 +70,7 @@ def test_unusual_cells_survive():
         ('image,prompt\na.jpg,"One\nb.jpg,Two\n', "line 2 is not valid CSV"),
         ("image,Image\n", "two columns are named"),
         ('{"image": "a"}\n{"image": \n', "line 2 is not JSON"),
-        ('{"image": ["a", "b"]}', "line 1: 'image' must be one string"),
+        ('{"image": ["a", 2]}', "line 1: 'image' must be a path"),
         ("PK\x03\x04", "Save it as CSV"),
     ],
 )
@@ -84,7 +86,7 @@ def test_paths_start_at_the_manifest_however_they_are_written(tmp_path):
     written = ["a.jpg", "here.jpg", unicodedata.normalize("NFD", "sub\\é.jpg"), "~absent.jpg", "b\xa0c.jpg"]
     Path("data/list.csv").write_text("\n".join(["image", *written, "http://127.0.0.1/a"]), encoding="utf-8")
     found = ["data/a.jpg", "here.jpg", "data/sub/é.jpg", "data/~absent.jpg", "data/b c.jpg"]
-    assert [row.source for row in read_manifest("data/list.csv")] == [
+    assert [row.contents[0] for row in read_manifest("data/list.csv")] == [
         *(str(tmp_path / name) for name in found),
         "http://127.0.0.1/a",
     ]

@@ -18,7 +18,8 @@ from tests.support.command import picture
 class InstantModel:
     """Leaves only the job's own bookkeeping to be measured."""
 
-    supports_images, limits = True, None
+    supports_images, limits, device = True, None, SimpleNamespace(type="cpu")
+    _runner = SimpleNamespace()
 
     def stream(self, *_, **__):
         return SimpleNamespace(close=lambda: None)

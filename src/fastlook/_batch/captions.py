@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastlook._batch.ledger import Ledger
-from fastlook._batch.lines import Task
+from fastlook._batch.lines import Line, Task
 from fastlook._errors import FastlookWarning
 from fastlook._media.encoded import is_url
 
@@ -21,10 +21,10 @@ class Captions:
         self._overwrite = overwrite
         self._warned: set[str] = set()
 
-    def write(self, task: Task, text: str) -> None:
-        if (path := self._path_for(task)) is None:
+    def write(self, task: Task, line: Line) -> None:
+        if "error" in line or (path := self._path_for(task)) is None:
             return
-        content = text.strip().encode(errors="replace")
+        content = line["text"].strip().encode(errors="replace")
         # Half a caption, left by a kill, would be kept by the next run as if it were the user's.
         draft = path.with_name(f".fastlook-{os.getpid()}.part")
         try:
@@ -47,6 +47,9 @@ class Captions:
         image = Path(task.source)
         if is_url(task.source):
             self._warn("url", "An image at a URL gets no caption file.")
+            return None
+        if task.is_embedded:
+            self._warn("embedded", "An image inside a Parquet file gets no caption file.")
             return None
         if not self._ledger.is_first_row(task):
             self._warn("repeat", f"{task.image} is on several rows, and the first gives its caption.")

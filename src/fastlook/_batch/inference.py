@@ -1,70 +1,89 @@
 """Runs tasks through one model."""
 
-import threading
+import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
-from functools import lru_cache, partial
+from dataclasses import asdict, dataclass
+from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from PIL import Image
 
-from fastlook._batch.lines import Outcome, Task, parse_json
+from fastlook._batch.lines import CUT_JSON, Cell, Outcome, Part, Task, parse_json
+from fastlook._batch.pages import PageProcesses, PageReader
+from fastlook._batch.parquet import CellReader
 from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, GenerationError, InputError
-from fastlook._limits import Limits
-from fastlook._media.document import Document
-from fastlook._media.reader import ImageSource, open_document
 
 if TYPE_CHECKING:
     from fastlook._engine.model import Model
 
+_CUT_BY = {"length": "--max-tokens or the context", "repetition": "--stop-on-repeat", "stop": "a --stop text"}
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str | None  # for the tasks that have none of their own; if empty, the picture goes alone
+    options: Options
+    retries: tuple[Options, ...] = ()  # tried in turn on an answer with one of `retried_endings`
+    retried_endings: tuple[str, ...] = ()
+
 
 class Answerer:
-    """`prompt` serves the tasks that have none of their own."""
-
-    def __init__(self, model: "Model", prompt: str | None, options: Options) -> None:
-        _check_settings(model, prompt, options)
-        self._model, self._prompt, self._options = model, prompt, options
+    def __init__(self, model: "Model", question: Question) -> None:
+        _check_settings(model, question.prompt, question.options)
+        self._model, self._question = model, question
         model._runner.keeps_prefixes = False  # no picture comes twice, and memory must not grow with the job
-        # A file's pages come together. On Ray they span several calls, of which two run at once.
-        self._file = lru_cache(maxsize=2)(partial(_PagedFile, limits=model.limits))
+        self._pages: PageReader | PageProcesses = PageReader(model.limits)
+        if model.device.type != "cpu":  # there the model is far slower than drawing, and needs the cores
+            self._pages = PageProcesses(model.limits, min(4, os.cpu_count() or 1))
 
     def __call__(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
-        """Lazy and in order."""
-        begun: deque[Task] = deque()
+        """Lazy and in order, except that a task which is retried goes to the back of those under way."""
+        question, cells = self._question, CellReader()
+        fresh = ((task, 0) for task in tasks)
+        begun, again = deque[tuple[Task, int]](), deque[tuple[Task, int]]()
 
         def requests() -> Iterator[dict[str, Any]]:
-            for task in tasks:
-                begun.append(task)
-                prompt = task.prompt or self._prompt or "?"
-                yield {"prompt": prompt, "images": [self._image_of(task)], **self._options}
+            while entry := again.popleft() if again else next(fresh, None):
+                begun.append(entry)
+                yield self._request(*entry, cells)
 
-        for result in self._model.generate_each(requests()):
-            if isinstance(result, GenerationError) and not self._model.stats().healthy:
-                raise result  # not this image's fault, and every later one would fail too
-            yield begun.popleft(), _outcome(result, wants_json=self._options.get("json_schema") is not None)
+        while True:
+            for result in self._model.generate_each(requests()):
+                if isinstance(result, GenerationError) and not self._model.stats().healthy:
+                    raise result  # not this image's fault, and every later one would fail too
+                task, retried = begun.popleft()
+                ending = result.finish_reason if isinstance(result, Answer) else None
+                if ending in question.retried_endings and retried < len(question.retries):
+                    again.append((task, retried + 1))
+                else:
+                    yield task, _outcome(result, wants_json=question.options.get("json_schema") is not None)
+            if not again:
+                return
 
-    def _image_of(self, task: Task) -> ImageSource | Callable[[], ImageSource]:
-        """The model reads either on one of its worker threads."""
-        if task.error:
-            return partial(_refuse, task.error)
-        return partial(self._file(task.source).read, task.page) if task.pages > 1 else task.source
+    def _request(self, task: Task, retried: int, cells: CellReader) -> dict[str, Any]:
+        question, prompt = self._question, task.prompt or self._question.prompt
+        try:
+            if task.error:
+                _refuse(task.error)
+            parts = task.parts or (Part(task.image, task.source, task.pages),)
+            images = list(chain.from_iterable(self._images(task, part, cells) for part in parts))
+        except InputError as error:
+            prompt, images = "?", [partial(_refuse, str(error))]
+        options = question.options | (question.retries[retried - 1] if retried else {})
+        alone = [{"role": "user", "content": [{"type": "image"}] * len(images)}]
+        return {"prompt": prompt or alone, "images": images, **options}
 
-
-class _PagedFile:
-    """Opened by the first thread that wants a page."""
-
-    def __init__(self, source: str, limits: Limits) -> None:
-        self._source, self._limits = source, limits
-        self._lock = threading.Lock()
-        self._document: Document | None = None
-
-    def read(self, page: int) -> Image.Image:
-        with self._lock:
-            self._document = self._document or open_document(self._source, self._limits)
-        return self._document.read(page)
+    def _images(self, task: Task, part: Part, cells: CellReader) -> list[str | bytes | Callable[[], Any]]:
+        """The model reads each on one of its worker threads."""
+        source = cells.read(part.source) if isinstance(part.source, Cell) else part.source
+        if part.pages == 1:
+            return [source]
+        pages = range(1, part.pages + 1) if task.is_whole else [task.page]
+        return [partial(self._pages.read, source, page) for page in pages]
 
 
 def _check_settings(model: "Model", prompt: str | None, options: Options) -> None:
@@ -89,8 +108,8 @@ def _outcome(result: Answer | FastlookError, wants_json: bool) -> Outcome:
         try:
             outcome["json"] = _whole_json(result)
         except ValueError:
-            cause = "--max-tokens or the context" if result.finish_reason == "length" else "a --stop text"
-            return {"error": f"The JSON was cut off after {len(result.token_ids)} tokens by {cause}."}
+            cause = _CUT_BY[result.finish_reason]
+            return {"error": f"{CUT_JSON} after {len(result.token_ids)} tokens by {cause}."}
     outcome |= {
         "finish_reason": result.finish_reason,
         "prompt_tokens": result.prompt_tokens,
@@ -103,6 +122,6 @@ def _outcome(result: Answer | FastlookError, wants_json: bool) -> Outcome:
 
 def _whole_json(answer: Answer) -> Any:
     value = parse_json(answer.text)
-    if answer.finish_reason == "length" and answer.text[-1].isdigit():
+    if answer.finish_reason != "stop" and answer.text[-1].isdigit():
         raise ValueError("the first digits of a number parse too")
     return value

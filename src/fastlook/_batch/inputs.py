@@ -3,11 +3,11 @@
 import glob
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fastlook._batch.lines import Task
+from fastlook._batch.lines import Cell, Part, Task
 from fastlook._batch.manifest import MANIFEST_SUFFIXES, read_manifest
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._limits import Limits
@@ -23,15 +23,51 @@ _IMAGE_SUFFIXES = (
 _COMPANION_SUFFIXES = (*MANIFEST_SUFFIXES, ".lock")  # expected among images, so passed over in silence
 
 
-def find_tasks(where: str, limits: Limits | None) -> Iterator[Task]:
+def find_tasks(where: str, limits: Limits | None, per_document: bool = False) -> Iterator[Task]:
     """Holds no list of files, so they come in no particular order."""
-    for task in _files(os.path.expanduser(where)):  # noqa: PTH111  (keeps the path as it was spelled)
-        try:
-            pages = count_pages(task.source, limits) if _may_have_pages(task) else 1
-        except InputError as error:
-            yield replace(task, error=str(error))
-        else:
-            yield from (replace(task, page=page, pages=pages) for page in range(1, pages + 1))
+    where = os.path.expanduser(where)  # noqa: PTH111  (keeps the path as it was spelled)
+    if manifests := _manifests(where):
+        listed = _rows(manifests)
+    else:
+        listed = ((task, (task.source,)) for task in _files(where))
+    for task, contents in listed:
+        yield from _by_page(task, contents, limits, per_document)
+
+
+def find_documents(inputs: list[str], limits: Limits | None) -> Iterator[Task]:
+    """Reads no manifests. A file that several of the inputs hold comes once."""
+    seen = set()
+    for where in inputs:
+        for task in _files(where):
+            task = replace(task, source=os.path.normpath(task.source))
+            if task.source not in seen:
+                seen.add(task.source)
+                yield from _by_page(task, (task.source,), limits, per_document=False)
+
+
+def _by_page(
+    task: Task, contents: Sequence[str | bytes], limits: Limits | None, per_document: bool
+) -> Iterable[Task]:
+    if task.error:
+        return [task]
+    try:
+        counts = [count_pages(each, limits) if _may_have_pages(each) else 1 for each in contents]
+    except InputError as error:
+        return [replace(task, error=str(error))]
+    is_whole = per_document or len(contents) > 1
+    if is_whole or task.parts:
+        parts = task.parts or (Part(task.image, task.source),)
+        counted = tuple(part._replace(pages=count) for part, count in zip(parts, counts, strict=True))
+        task = replace(task, parts=counted, is_whole=is_whole)
+    return [task] if is_whole else (replace(task, page=n, pages=counts[0]) for n in range(1, counts[0] + 1))
+
+
+def _manifests(where: str) -> list[Path]:
+    path = Path(where)
+    if path.is_file():
+        return [path] if path.suffix.lower() in MANIFEST_SUFFIXES or not _is_image(path) else []
+    is_sharded = path.suffix.lower() == ".parquet" and not path.exists()
+    return sorted(map(Path, glob.iglob(where, recursive=True))) if is_sharded else []  # noqa: PTH207
 
 
 def _files(where: str) -> Iterable[Task]:
@@ -39,8 +75,7 @@ def _files(where: str) -> Iterable[Task]:
     if where and path.is_dir():
         return _images_among(_walk(path, frozenset()))
     if path.is_file():
-        is_manifest = path.suffix.lower() in MANIFEST_SUFFIXES or not _is_image(path)
-        return _rows(path) if is_manifest else [_task(path)]
+        return [_task(path)]
     if glob.escape(where) == where:
         raise InputError(f"{where!r} is not a folder, a file or a glob.")
     names = glob.iglob(where, recursive=True)  # noqa: PTH207  (pathlib refuses absolute patterns)
@@ -53,17 +88,22 @@ def _task(path: Path, error: str | None = None) -> Task:
     return Task(str(path), str(path.absolute()), error=error)
 
 
-def _rows(manifest: Path) -> Iterator[Task]:
-    for row in read_manifest(manifest):
-        error = None if row.image else f"Line {row.line} of {manifest.name} names no image."
-        yield Task(
-            row.image or "",
-            row.source or "",
-            row=row.line,
-            prompt=row.prompt,
-            columns=row.columns,
-            error=error,
-        )
+def _rows(manifests: list[Path]) -> Iterator[tuple[Task, Sequence[str | bytes]]]:
+    """Rows are numbered on through the shards of a data set."""
+    number = 0
+    for manifest in manifests:
+        before = number
+        for row in read_manifest(manifest):
+            number = before + row.line
+            task = Task("", "", row=number, prompt=row.prompt, columns=row.columns)
+            if not row.parts:
+                yield replace(task, error=f"Line {row.line} of {manifest.name} names no image."), ()
+                continue
+            if len(row.parts) > 1:
+                task = replace(task, columns={"images": [part.name for part in row.parts]} | row.columns)
+            name, source, _ = row.parts[0]
+            source = source.file if isinstance(source, Cell) else source
+            yield replace(task, image=name, source=source, parts=row.parts), row.contents
 
 
 def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Task]:
@@ -104,19 +144,19 @@ def _is_image(path: Path) -> bool:
     return not path.suffix[1:2].isalpha() and _format_of(path) is not None
 
 
-def _may_have_pages(task: Task) -> bool:
-    if task.error:
-        return False
-    if is_url(task.source):  # counting costs a download
-        return task.source.partition("?")[0].lower().endswith(_PAGED_SUFFIXES)
-    return _format_of(Path(task.source)) in ("PDF", "TIFF")
+def _may_have_pages(source: str | bytes) -> bool:
+    if isinstance(source, str) and is_url(source):  # counting costs a download
+        return source.partition("?")[0].lower().endswith(_PAGED_SUFFIXES)
+    return _format_of(Path(source) if isinstance(source, str) else source) in ("PDF", "TIFF")
 
 
-def _format_of(path: Path) -> str | None:
+def _format_of(source: Path | bytes) -> str | None:
     try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            return format_of(Encoded(file.read(2048), ""))
+        if isinstance(source, Path):
+            if not source.is_file():
+                return None
+            with source.open("rb") as file:
+                source = file.read(2048)
+        return format_of(Encoded(source[:2048], ""))
     except (OSError, InputError):
         return None

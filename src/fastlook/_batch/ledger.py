@@ -4,12 +4,13 @@ import hashlib
 import os
 import pickle
 import sqlite3
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastlook._batch.lines import Line, Task, columns_of, encode_json, make_line, source_exists
+from fastlook._batch.lines import Line, Task, columns_of, encode_json, ending_of, make_line, source_exists
 from fastlook._errors import FastlookError
 
 _USUAL_FOLDER = "/var/tmp" if os.name == "posix" else "%TEMP%"  # SQLite's
@@ -17,13 +18,13 @@ _USUAL_FOLDER = "/var/tmp" if os.name == "posix" else "%TEMP%"  # SQLite's
 _SCHEMA = """
 PRAGMA cache_size = -512;
 PRAGMA journal_mode = OFF;
-CREATE TABLE task (row, path, stem, source, image, page, prompt, columns, body, offset, failed);
+CREATE TABLE task (row, path, stem, source, image, page, prompt, columns, body, offset, ending);
 CREATE INDEX in_order ON task (row, path, page);
 CREATE INDEX by_stem ON task (stem, path, row);
 CREATE INDEX by_source ON task (source, page, offset, prompt, columns, row);
 CREATE INDEX by_image ON task (image, page, offset, prompt, columns, row);
 CREATE INDEX by_name ON task (image, source);
-CREATE TABLE unmatched (known_by, file, page, prompt, offset, failed);
+CREATE TABLE unmatched (known_by, file, page, prompt, offset, ending);
 """
 
 
@@ -46,7 +47,7 @@ class Ledger:
         self.known_by_name = 0  # answers that were given to a file at another path than their own
         self._db = database
         self._db.executescript(_SCHEMA)
-        self._db.executemany("INSERT INTO task VALUES (?,?,?,?,?,?,?,?,?,NULL,0)", map(self._entry, tasks))
+        self._db.executemany("INSERT INTO task VALUES (?,?,?,?,?,?,?,?,?,NULL,NULL)", map(self._entry, tasks))
 
     def tick_off(self, results: Iterable[tuple[int, Line]]) -> int:
         """Gives each line to at most one task, and returns the number of lines that no task takes.
@@ -59,7 +60,7 @@ class Ledger:
             by_source = source_exists(line, self._folder)
             source, image, page, prompt, columns = _keys(line)
             known_by, file = ("source", source) if by_source else ("image", image)
-            entry = (known_by, file, page, prompt, offset, "error" in line)
+            entry = (known_by, file, page, prompt, offset, ending_of(line))
             if not by_source and "error" not in line:
                 self.known_by_name += self._has_another("image", image, "source", source)
             if not self._claim(*entry, columns=columns):
@@ -91,22 +92,18 @@ class Ledger:
     def total(self) -> int:
         return self._number("SELECT count(*) FROM task")
 
-    @property
-    def done(self) -> int:
-        return self._number("SELECT count(offset) FROM task")
-
-    @property
-    def failed(self) -> int:
-        return self._number("SELECT count(*) FROM task WHERE failed")
+    def endings(self) -> Counter[str]:
+        query = "SELECT ending, count(*) FROM task WHERE offset IS NOT NULL GROUP BY ending"
+        return Counter(dict(self._db.execute(query)))
 
     def waiting(self) -> Iterator[Task]:
         """In the order of a manifest's rows, or else of paths."""
         query = "SELECT body FROM task INDEXED BY in_order WHERE offset IS NULL ORDER BY row, path, page"
         return (pickle.loads(body) for (body,) in self._db.execute(query))
 
-    def answered(self) -> Iterator[tuple[Task, int]]:
-        """Each task that an earlier run answered, with the offset of its line."""
-        query = "SELECT body, offset FROM task WHERE offset IS NOT NULL AND NOT failed"
+    def done(self) -> Iterator[tuple[Task, int]]:
+        """Each task that has a line from an earlier run, with its offset. In the order of `waiting`."""
+        query = "SELECT body, offset FROM task INDEXED BY in_order WHERE offset >= 0 ORDER BY row, path, page"
         return ((pickle.loads(body), offset) for body, offset in self._db.execute(query))
 
     def shares_stem(self, task: Task) -> bool:
@@ -129,15 +126,15 @@ class Ledger:
         page: int,
         prompt: bytes,
         offset: int,
-        failed: bool,
+        ending: str,
         columns: bytes | None = None,
     ) -> bool:
         same = f"{known_by} = ? AND page = ? AND offset IS NULL AND prompt = ?"
         if columns:
             same += " AND columns = ?"
         first = f"SELECT rowid FROM task WHERE {same} LIMIT 1"
-        query = f"UPDATE task SET offset = ?, failed = ? WHERE rowid = ({first})"
-        values = (offset, failed, file, page, prompt, *([columns] if columns else []))
+        query = f"UPDATE task SET offset = ?, ending = ? WHERE rowid = ({first})"
+        values = (offset, ending, file, page, prompt, *([columns] if columns else []))
         return self._db.execute(query, values).rowcount > 0
 
     def _has_another(self, same: str, shared: bytes, other: str, value: bytes) -> bool:
@@ -151,7 +148,8 @@ class Ledger:
 
 def _keys(line: Line) -> tuple[bytes, bytes, int, bytes, bytes]:
     source, image = _digest(line["fastlook"]["source"]), _digest(line["image"])
-    return source, image, line["page"], _digest(line.get("prompt")), _digest(columns_of(line))
+    asked = [line.get("prompt"), line["fastlook"].get("parts")]
+    return source, image, line["page"], _digest(asked), _digest(columns_of(line))
 
 
 def _digest(value: Any) -> bytes:

@@ -8,13 +8,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote, unquote_to_bytes
 
 from fastlook._media.encoded import is_url
 
 FORMAT = 1
 LINE_START = b'{"image": '
+CUT_JSON = "The JSON was cut off"  # how that error begins
 
 Line = dict[str, Any]
 Outcome = dict[str, Any]  # "error", or the fields of an answer
@@ -27,9 +28,24 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _BREAK_OR_CONTROL = re.compile("[\x7f-\x9f\u2028\u2029]")
 
 
+class Cell(NamedTuple):
+    """Where a Parquet file holds an image's bytes."""
+
+    file: str
+    column: str
+    row: int
+    item: int  # in a list of images
+
+
+class Part(NamedTuple):
+    name: str
+    source: str | Cell
+    pages: int = 1
+
+
 @dataclass(frozen=True)
 class Task:
-    """One image or page with one prompt, which becomes one line of the results."""
+    """One image, page or document with one prompt, which becomes one line of the results."""
 
     image: str  # as the user wrote it, or as it was found
     source: str  # an absolute path or a URL; empty for a manifest row that names no image
@@ -39,11 +55,27 @@ class Task:
     prompt: str | None = None  # a manifest row's own
     columns: dict[str, Any] = field(default_factory=dict)
     error: str | None = None  # known before any model is loaded
+    parts: tuple[Part, ...] = ()  # what to read, unless that is just `source`
+    is_whole: bool = False  # asks about every page of every part at once
+
+    @property
+    def is_embedded(self) -> bool:
+        return any(isinstance(part.source, Cell) for part in self.parts)
 
 
-def make_line(task: Task, outcome: Outcome, settings: Mapping[str, Any], folder: Path) -> Line:
+def make_line(
+    task: Task,
+    outcome: Outcome,
+    settings: Mapping[str, Any],
+    folder: Path,
+    first_settings: Mapping[str, Any] | None = None,
+) -> Line:
     """`folder` holds the results file."""
-    about = {"format": FORMAT, "source": _relative_source(task.source, folder), "settings": settings}
+    about: dict[str, Any] = {"format": FORMAT, "source": source_of(task, folder), "settings": settings}
+    if first_settings:
+        about["first_settings"] = first_settings
+    if len(task.parts) > 1 or task.is_embedded:  # `source` alone does not tell such tasks apart
+        about["parts"] = [[name, at.row] if isinstance(at, Cell) else name for name, at, _ in task.parts]
     if "reasoning" in outcome:  # not among `_RESULT_KEYS`, since older files may have a column of that name
         about["displaced"] = {name: value for name, value in task.columns.items() if name == "reasoning"}
     prompt = {"prompt": task.prompt} if task.prompt else {}
@@ -65,6 +97,15 @@ def format_of(value: Any) -> int | None:
         and isinstance(about.get("source"), str)
     )
     return version if whole or version > FORMAT else None
+
+
+def ending_of(line: Line) -> str:
+    """Its `finish_reason`, or else "error" for a failure."""
+    return "error" if "error" in line else str(line.get("finish_reason", "stop"))
+
+
+def is_unfinished(line: Line) -> bool:
+    return ending_of(line) in ("length", "repetition") or line.get("error", "").startswith(CUT_JSON)
 
 
 def columns_of(line: Line) -> dict[str, Any]:
@@ -116,9 +157,9 @@ def _renamed(columns: Mapping[str, Any]) -> dict[str, Any]:
     return renamed
 
 
-def _relative_source(source: str, folder: Path) -> str:
+def source_of(task: Task, folder: Path) -> str:
     """The same wherever the command is run, however the path is spelled, and after the project is moved."""
-    if not source or is_url(source) or "\0" in source:
+    if not (source := task.source) or is_url(source) or "\0" in source:
         return ""
     parent, name = os.path.split(source)
     try:

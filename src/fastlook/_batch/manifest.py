@@ -1,4 +1,4 @@
-"""Reading a JSONL or CSV list of images and prompts, however a spreadsheet or an editor saved it."""
+"""Reading a JSONL, CSV or Parquet list of images and prompts, however a spreadsheet or an editor saved it."""
 
 import codecs
 import csv
@@ -7,19 +7,30 @@ import json
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 from urllib.parse import unquote
 
-from fastlook._batch.lines import parse_json
+from fastlook._batch import parquet
+from fastlook._batch.lines import Cell, Part, parse_json
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._media.encoded import is_url
 
-MANIFEST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+MANIFEST_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
-_IMAGE_NAMES = ("image", "image_path", "image_url", "file_name", "filename", "file", "path")  # best first
+_IMAGE_NAMES = (
+    "image",
+    "image_path",
+    "image_url",
+    "file_name",
+    "filename",
+    "file",
+    "path",
+    "images",
+)  # best first
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100
 _LONGEST_CELL = 2**24
@@ -30,8 +41,8 @@ _Record = tuple[int, dict[str, Any]]  # a line number and its values by column n
 @dataclass(frozen=True)
 class Row:
     line: int
-    image: str | None  # as written; None where the row names no image
-    source: str | None  # what to open: an absolute path, or a URL
+    parts: tuple[Part, ...]  # its images: each as written, and where it is
+    contents: tuple[str | bytes, ...]  # of each: an absolute path, a URL or the bytes
     prompt: str | None
     columns: dict[str, Any]  # all the others
 
@@ -40,9 +51,15 @@ def read_manifest(path: str | os.PathLike[str]) -> Iterator[Row]:
     """Yield the rows that are not empty, one at a time. A row that cannot be understood raises InputError."""
     path = Path(path)
     try:
+        if parquet.is_parquet(path):
+            typed = parquet.picture_columns(path)
+            for line, values in enumerate(parquet.read_rows(path), 1):
+                row = _row(line, values, path.absolute(), typed)
+                yield replace(row, columns=parquet.without_bytes(row.columns))
+            return
         with path.open(encoding=_encoding_of(path), newline="") as file:
             for line, values in _records(file):
-                yield _row(line, values, path.absolute().parent)
+                yield _row(line, values, path.absolute())
     except OSError as error:
         raise InputError(f"Cannot read the manifest {path}: {error.strerror}.") from None
     except UnicodeError:
@@ -162,19 +179,40 @@ def _plain(name: str) -> str:
     return "_".join(name.replace("-", " ").split()).casefold()
 
 
-def _row(line: int, values: dict[str, Any], folder: Path) -> Row:
-    image = _take_text(values, _IMAGE_NAMES, line)
-    prompt = _take_text(values, ("prompt",), line)
-    return Row(line, image, _locate(image, folder) if image else None, prompt, values)
+def _row(line: int, values: dict[str, Any], manifest: Path, typed: Sequence[str] = ()) -> Row:
+    """`typed` are the columns whose type says that they hold images."""
+    column = _named(typed, _IMAGE_NAMES) or next(iter(typed), None) or _named(values, _IMAGE_NAMES)
+    parts, contents = [], list[str | bytes]()
+    for item, image in enumerate(_listed(values.pop(column)) if column else []):
+        name, data = (image.get("path"), image.get("bytes")) if isinstance(image, dict) else (image, None)
+        if isinstance(name, bytes):
+            name, data = None, name
+        if not isinstance(name, str | None) or not isinstance(data, bytes | None):
+            raise InputError(f"line {line}: {column!r} must be a path, a URL or a list of them.")
+        if data is not None:
+            parts.append(
+                Part(name or f"{manifest.name}#{line}", Cell(str(manifest), str(column), line, item))
+            )
+            contents.append(data)
+        elif name := (name or "").strip():
+            parts.append(Part(name, source := _locate(name, manifest.parent)))
+            contents.append(source)
+    prompt = values.pop(column) if (column := _named(values, ("prompt",))) else None
+    if not isinstance(prompt, str | None):
+        raise InputError(f"line {line}: {column!r} must be one string, not {type(prompt).__name__}.")
+    return Row(line, tuple(parts), tuple(contents), (prompt or "").strip() or None, values)
 
 
-def _take_text(values: dict[str, Any], wanted: tuple[str, ...], line: int) -> str | None:
-    names = {_plain(name): name for name in reversed(values)}
-    name = next((names[each] for each in wanted if each in names), None)
-    value = None if name is None else values.pop(name)
-    if value is not None and not isinstance(value, str):
-        raise InputError(f"line {line}: {name!r} must be one string, not {type(value).__name__}.")
-    return (value or "").strip() or None
+def _named(columns: Iterable[str], wanted: tuple[str, ...]) -> str | None:
+    names = {_plain(name): name for name in reversed(list(columns))}
+    return next((names[each] for each in wanted if each in names), None)
+
+
+def _listed(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.startswith('["'):  # a list in a CSV cell
+        with suppress(ValueError):
+            return parse_json(value)
+    return value if isinstance(value, list) else [value]
 
 
 def _locate(image: str, folder: Path) -> str:

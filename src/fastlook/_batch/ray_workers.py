@@ -11,11 +11,10 @@ from itertools import islice
 from typing import Any
 
 import fastlook
-from fastlook._batch.inference import Answerer
+from fastlook._batch.inference import Answerer, Question
 from fastlook._batch.lines import Outcome, Task
 from fastlook._batch.ray_cluster import Share, connected, share_out
 from fastlook._batch.settings import CHECKPOINT_OPTIONS
-from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, FastlookWarning, GenerationError
 
 _LARGEST_CHUNK = {"gpu": 256, "cpu": 16}  # a kill loses the chunks that are under way
@@ -27,9 +26,8 @@ def on_ray(
     address: str,
     workers: int | None,
     count: int,
-    prompt: str | None,
+    question: Question,
     loading: dict[str, Any],
-    options: Options,
 ) -> Iterator[Callable[[Iterable[Task]], Iterator[tuple[Task, Outcome]]]]:
     with connected(address, workers):
         import ray
@@ -46,7 +44,7 @@ def on_ray(
             for name in CHECKPOINT_OPTIONS
             if name in loading and os.path.lexists(loading[name])
         }
-        yield lambda tasks: _spread(tasks, count, share, (prompt, loading, options))
+        yield lambda tasks: _spread(tasks, count, share, (question, loading))
 
 
 def _spread(
@@ -87,14 +85,14 @@ def _spread(
 class Worker:
     """One engine. Its errors and warnings go back as data, to be shown as they are without Ray."""
 
-    def __init__(self, prompt: str | None, loading: dict[str, Any], options: Options) -> None:
+    def __init__(self, question: Question, loading: dict[str, Any]) -> None:
         self._answer: Answerer | None = None
         self._failure: FastlookError | None = None
         self._notes: list[str] = []
         self._notes_lock = threading.Lock()
         warnings.showwarning = self._keep_warning
         try:
-            self._answer = Answerer(fastlook.load(**loading), prompt, options)
+            self._answer = Answerer(fastlook.load(**loading), question)
         except FastlookError as error:
             self._failure = error
 

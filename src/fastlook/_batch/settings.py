@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fastlook._batch.lines import encode_json, parse_json
-from fastlook._engine.options import CHECKPOINT_PARTS, DEFAULT_MODEL, flag_name
+from fastlook._engine.options import CHECKPOINT_PARTS, DEFAULT_MODEL, Options, flag_name
 
 CHECKPOINT_OPTIONS = ("model", *CHECKPOINT_PARTS)
 
@@ -22,6 +22,8 @@ _ABOUT_THE_MACHINE = (
     "tensor_parallel",
     "compile",
 )
+# These may change when unfinished answers are tried again.
+_ABOUT_SAMPLING = Options.__annotations__.keys() - {"json_schema", "regex", "choices", "raw", "tools"}
 _LONGEST_VALUE = 1000
 _CHECKPOINT_ENDINGS = (".safetensors", ".bin", ".pth", ".pt", "config.json", ".jinja")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
@@ -45,6 +47,10 @@ def first_difference(recorded: Mapping[str, Any], wanted: Mapping[str, Any]) -> 
             then, now = (repr(each[name]) if name in each else "not set" for each in (recorded, wanted))
             return f"{flag_name(name)} was {then} and is now {now}"
     return None
+
+
+def without_sampling(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in _ABOUT_SAMPLING}
 
 
 def _recorded(value: Any) -> Any:

@@ -9,6 +9,8 @@ from fastlook._cli.batch import BatchCommand, batch
 from fastlook._cli.bench import bench
 from fastlook._cli.chat import chat
 from fastlook._cli.evaluate import evaluate
+from fastlook._cli.export import export
+from fastlook._cli.ocr import ocr
 from fastlook._cli.quantize import quantize
 from fastlook._cli.serve import serve
 from fastlook._cli.speak import speak
@@ -42,6 +44,8 @@ def _root(
 app.command()(ask)
 app.command()(chat)
 app.command(cls=BatchCommand)(batch)
+app.command(cls=BatchCommand)(ocr)
+app.command()(export)
 app.command(context_settings={"auto_envvar_prefix": "FASTLOOK"})(serve)
 app.command()(speak)
 app.command()(quantize)

@@ -15,7 +15,8 @@ _FIGURES = "{n_fmt}/{total_fmt}{postfix}, {rate_noinv_fmt}, {remaining} left"
 class BatchProgress:
     """A bar on a terminal, and a line now and then in a log."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: str) -> None:
+        self._unit = unit
         self._bar: tqdm | None = None
 
     def show(self, tally: "Tally") -> None:
@@ -26,7 +27,7 @@ class BatchProgress:
                 total=tally.total,
                 initial=tally.done,
                 postfix=failures,
-                unit=" images",
+                unit=f" {self._unit}",
                 bar_format="{percentage:3.0f}% |{bar}| " + _FIGURES if on_terminal else _FIGURES,
                 mininterval=0.2 if on_terminal else _LOG_SECONDS,
                 miniters=1,

@@ -26,11 +26,11 @@ def read_examples(path: str | os.PathLike[str], most: int, limits: Limits | None
     for row in islice(read_manifest(path), most):
         origin = f"{path}, line {row.line}"
         answer = next((value for name, value in row.columns.items() if name.lower() == "answer"), None)
-        if row.source is None and row.prompt is None:
+        if not row.parts and row.prompt is None:
             raise InputError(f"{origin} has neither an image nor a prompt.")
         if not isinstance(answer, str | None):
             raise InputError(f"{origin}: 'answer' must be a string, not {type(answer).__name__}.")
-        images = () if row.source is None else (row.source,)
+        images = row.contents
         try:
             for image in images:
                 read_image(image, limits=limits)
