@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import gc
 import io
 import json
 import multiprocessing
@@ -145,5 +146,6 @@ def test_pages_drawn_in_other_processes_are_the_same_and_survive_a_crash():
     assert processes.read(pdf, 2).digest == ours.digest
     (child,) = set(multiprocessing.active_children()) - before - {child}
     del processes
+    gc.collect()
     child.join(60)
     assert child.exitcode == 0

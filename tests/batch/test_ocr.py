@@ -91,6 +91,7 @@ def test_the_users_own_text_is_never_replaced(monkeypatch):
 
 def test_a_looping_page_is_retried_with_other_sampling_and_then_reported(monkeypatch):
     make_document("in/a.tif", 1, 2, 3)
+    monkeypatch.setattr("fastlook._engine.cycles._LEAST_SPAN", 32)
     begin, tries = fastlook.Model._begin, []
 
     def scripted(self, request):
