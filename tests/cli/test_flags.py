@@ -34,7 +34,7 @@ def test_every_library_option_is_a_flag(command):
     limits = {field.name for field in dataclasses.fields(fastlook.Limits)}
     parameters = typer.main.get_command(app).commands[command].params
     flags = {flag for parameter in parameters for flag in parameter.opts}
-    options = set(Options.__annotations__) - {"continue_final_message"}  # no command takes messages
+    options = set(Options.__annotations__) - {"continue_final_message", "videos"}  # these are not settings
     assert {flag_name(name) for name in loading | limits | options} - flags == set()
 
 

@@ -202,7 +202,7 @@ def test_full_size_encoders_keep_to_working_bytes_and_read_nothing_back(family):
     DatalessOps.source = torch.empty(4000, 4032, 3, dtype=torch.uint8, device=meta)
     for cap in (2000, 20000):
         with LiveBytes() as encoding:
-            finish(encoder([(None, vision.plan(4032, 4000, cap, 1))]))
+            finish(encoder([(np.zeros((1, 1, 3), np.uint8), vision.plan(4032, 4000, cap, 1))]))
         assert 0 < encoding.peak <= vision.working_bytes(cap, 2)
 
 

@@ -71,6 +71,7 @@ def _add_information_routes(app: FastAPI, model: "Model", served_name: str, metr
         "owned_by": "fastlook",
         "context": model.context,
         "supports_images": model.supports_images,
+        "supports_video": model.supports_video,
         "supports_tools": model.supports_tools,
         "supports_thinking": can_think(model),
     }

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -92,10 +92,17 @@ class CompletionEndpoint(Endpoint):
 
     @asynccontextmanager
     async def _images(self, completion: Completion, body: Body) -> AsyncIterator[Any]:
-        async with self.served.attachments.pages(completion.attachments, body, completion.bounds) as files:
+        def place(files: list[list[Any]], clips: list[Any]) -> Callable[[], int]:
             if any(len(pages) > 1 for pages in files):
                 completion.make_room([len(pages) for pages in files])
-            yield [page for pages in files for page in pages] or None
+            for choice in completion.choices if clips else ():
+                choice.options["videos"] = clips
+            first, images = completion.choices[0], [page for pages in files for page in pages]
+            return lambda: self.served.model._count_tokens(first.prompt, images, first.options)
+
+        loader = self.served.attachments
+        async with loader.pages(completion.attachments, body, completion.bounds, place) as images:
+            yield images or None
 
     async def _run(self, completion: Completion, body: Body, connection: Connection) -> list["Answer"]:
         model, choices = self.served.model, completion.choices

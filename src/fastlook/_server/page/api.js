@@ -80,9 +80,12 @@ async function streamAnswer(request, signal, progress, onChange) {
 const fileOfPart = new WeakMap(); // errors name a part of the request, and people know only their files
 
 const isPdf = (file) => file.url.startsWith("data:application/pdf");
+const isVideo = (file) => file.url.startsWith("data:video/");
 
 function partFor(file, detail) {
-  const part = isPdf(file)
+  const part = isVideo(file)
+    ? { type: "video_url", video_url: { url: file.url } }
+    : isPdf(file)
     ? { type: "file", file: { filename: file.name, file_data: file.url, detail } }
     : { type: "image_url", image_url: { url: file.url, detail } };
   fileOfPart.set(part, file);

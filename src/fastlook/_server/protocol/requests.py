@@ -148,11 +148,13 @@ class File(Fields):
 
 
 class ContentPart(Fields):
-    type: Literal["text", "refusal", "image_url", "image", "file"]
+    type: Literal["text", "refusal", "image_url", "image", "file", "video_url", "video"]
     file: File | None = None
     text: str | None = None
     refusal: str | None = None
     image_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
+    video_url: Annotated[ImageUrl, BeforeValidator(_as_image_url)] | None = None
+    video: str | None = None
     image: str | None = None  # transformers' style, as is `url`
     url: str | None = None
 
@@ -239,6 +241,7 @@ class ProcessorOptions(Fields):
     min_pixels: int | None = Field(default=None, ge=1, le=_MOST_PIXELS)
     max_pixels: int | None = Field(default=None, ge=1)
     size: Size | None = None
+    fps: float | None = None
 
 
 class Thinking(Fields):
@@ -301,6 +304,9 @@ class ChatRequest(CommonRequest):
     tool_choice: Annotated[ToolChoice, BeforeValidator(as_typed)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     max_image_tokens: int | None = None
+    fps: float | None = None
+    max_frames: int | None = None
+    max_video_tokens: int | None = None
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
