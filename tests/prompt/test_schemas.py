@@ -1,6 +1,7 @@
 """Schemas as tools write them. A random writer must never get stuck, and jsonschema judges what it wrote."""
 
 import contextlib
+import datetime
 import functools
 import json
 import uuid
@@ -110,6 +111,13 @@ def test_pydantics_output_is_enforced():
             len(Order.model_validate(order).tags) == len(order["tags"])
             and uuid.UUID(order["id"]).version == 4
         )
+
+
+@pytest.mark.parametrize("key", [uuid.UUID, pydantic.UUID4, datetime.date])
+def test_keys_have_their_format(key):
+    table = pydantic.TypeAdapter(Annotated[dict[key, bool], pydantic.Field(min_length=1)])
+    for seed in range(4):
+        assert table.validate_python(written(table.json_schema(), seed))
 
 
 def test_a_decimal_is_written_as_the_number_that_has_its_bounds():

@@ -41,6 +41,10 @@ _FORMAT_PATTERNS = {
         for version in range(1, 9)
     },
 }
+_KEY_PATTERNS = _FORMAT_PATTERNS | {  # llguidance binds a key only by a pattern
+    "uuid": "^x{8}-x{4}-x{4}-x{4}-x{12}$".replace("x", "[0-9a-fA-F]"),
+    "date": "^[0-9]{4}-((0[1-9]|1[0-2])-(0[1-9]|[12][0-9])|(0[13-9]|1[0-2])-30|(0[13578]|1[02])-31)$",
+}
 _DECIMAL = re.compile(r"\^\(\?!\^?\[[-+.]+\]\*\$\)")  # how the pattern of Pydantic's Decimal begins
 MOST_OPTIONAL_KEYS = 3000  # of one object: the time that a token takes grows faster than their number
 _MOST_ORDERINGS = 400  # of one array's distinct items: enough for five values
@@ -153,6 +157,8 @@ class Loosened:
             found += patterns.loosened(pattern)
             node["x-decimal"] = bool(_DECIMAL.match(pattern))
             self.needs_check = True
+        if found and "pattern" not in node:  # where `_property_names` looks
+            node["pattern"] = found.pop(0)
         _add_rules(node, [{"pattern": each} for each in found])
 
     def _distinct_items(self, node: Schema, root: Schema) -> None:
@@ -187,7 +193,7 @@ class Loosened:
             }
         elif listed:  # a pattern's rule would bind these too
             return
-        elif isinstance(pattern := names.get("pattern"), str):
+        elif isinstance(pattern := names.get("pattern", _KEY_PATTERNS.get(str(names.get("format")))), str):
             node["patternProperties"] = {pattern: other}
         elif names.keys() & {"minLength", "maxLength"}:
             node["patternProperties"] = {
