@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+from pathlib import Path
 
 import pytest
 
@@ -52,6 +54,23 @@ def test_ask(watcher, clip, tmp_path):
 def test_chat(watcher, clip, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO(f"/video {clip}\nWell?\n"))
     assert run("chat", *flags()).out.strip() == watcher.generate("Well?", videos=clip, regex=LETTERS).text
+
+
+def test_batch_takes_a_folders_clips_only_when_told(watcher, clip, tmp_path):
+    picture(1).save(tmp_path / "a.png")
+    (tmp_path / "cut.mov").write_bytes(scenes()[:3000])
+    (tmp_path / "list.csv").write_text(f"video,prompt\n{clip.name},Well?\n")
+
+    def batch(source, output, *more):
+        done = run("batch", source, "-o", tmp_path / output, "--prompt", "Well?", *flags(), *more)
+        lines = map(json.loads, (tmp_path / output).read_text().splitlines())
+        return done.status, {Path(line["image"]).name: line.get("text") for line in lines}
+
+    still = {"a.png": watcher.generate("Well?", picture(1), regex=LETTERS).text}
+    watched = {clip.name: watcher.generate("Well?", videos=clip, regex=LETTERS).text}
+    assert batch(tmp_path, "out.jsonl") == (0, still)
+    assert batch(tmp_path, "out.jsonl", "--videos") == (3, still | watched | {"cut.mov": None})
+    assert batch(clip, "one.jsonl") == batch(tmp_path / "list.csv", "listed.jsonl") == (0, watched)
 
 
 def data_url(data):

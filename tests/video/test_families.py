@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from PIL import Image, ImageDraw
 
 import fastlook
@@ -14,6 +15,10 @@ from tests.support.oracle import random_image, reference_model, with_forced
 from tests.support.tracing import trace_logits
 from tests.video.clips import SETTINGS, all_frames, encode, reference_inputs, scenes, video_checkpoint
 
+pytestmark = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="5.17 doubles the borders of Qwen3-VL's clips, and lets text overlap Qwen2-VL's in time",
+)
 QUESTION, FORCED = "What happens?", [40, 41, 42]
 
 

@@ -57,6 +57,12 @@ def test_a_list_of_frames_is_a_clip_at_the_rate_given(watcher):
     assert all(scores(answer) == expected for answer in watcher.generate_many(requests))
 
 
+def test_few_requests_with_clips_are_begun_at_once(watcher):
+    requests = iter([{"prompt": "?", "videos": scenes(6), "max_tokens": 1}] * 50)
+    next(watcher.generate_each(requests))
+    assert 40 <= len(list(requests)) < 49
+
+
 def test_two_clips_and_a_picture_keep_their_places_and_settings(watcher):
     first, second = ({"type": "video", "video": scenes(), "max_frames": count} for count in (2, 4))
     media = watcher._prompts.build([user(first, {"type": "image"}, second)], [Image.new("RGB", (9, 9))]).media

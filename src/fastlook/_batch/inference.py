@@ -16,6 +16,7 @@ from fastlook._batch.parquet import CellReader
 from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookError, GenerationError, InputError
+from fastlook._media.video.reader import names_a_clip
 
 if TYPE_CHECKING:
     from fastlook._engine.model import Model
@@ -29,11 +30,16 @@ class Question:
     options: Options
     retries: tuple[Options, ...] = ()  # tried in turn on an answer with one of `retried_endings`
     retried_endings: tuple[str, ...] = ()
+    needs_video: bool = False
 
 
 class Answerer:
     def __init__(self, model: "Model", question: Question) -> None:
         _check_settings(model, question.prompt, question.options)
+        if question.needs_video and not model.supports_video:
+            raise InputError(
+                f"{model.name} was not trained on video. Drop --videos, or change --model.", "videos"
+            )
         self._model, self._question = model, question
         model._runner.keeps_prefixes = False  # no picture comes twice, and memory must not grow with the job
         self._pages: PageReader | PageProcesses = PageReader(model.limits)
@@ -70,12 +76,14 @@ class Answerer:
             if task.error:
                 _refuse(task.error)
             parts = task.parts or (Part(task.image, task.source, task.pages),)
-            images = list(chain.from_iterable(self._images(task, part, cells) for part in parts))
+            stills = (part for part in parts if not names_a_clip(part.name))
+            images = list(chain.from_iterable(self._images(task, part, cells) for part in stills))
+            clips = [self._images(task, part, cells)[0] for part in parts if names_a_clip(part.name)]
         except InputError as error:
-            prompt, images = "?", [partial(_refuse, str(error))]
+            prompt, images, clips = "?", [partial(_refuse, str(error))], []
         options = question.options | (question.retries[retried - 1] if retried else {})
         alone = [{"role": "user", "content": [{"type": "image"}] * len(images)}]
-        return {"prompt": prompt or alone, "images": images, **options}
+        return {"prompt": prompt or alone, "images": images, "videos": clips or None, **options}
 
     def _images(self, task: Task, part: Part, cells: CellReader) -> list[str | bytes | Callable[[], Any]]:
         """The model reads each on one of its worker threads."""

@@ -14,6 +14,7 @@ from fastlook._limits import Limits
 from fastlook._media.encoded import Encoded, is_url
 from fastlook._media.formats import format_of
 from fastlook._media.reader import count_pages
+from fastlook._media.video.reader import names_a_clip
 
 _PAGED_SUFFIXES = (".pdf", ".tif", ".tiff")
 _IMAGE_SUFFIXES = (
@@ -23,13 +24,15 @@ _IMAGE_SUFFIXES = (
 _COMPANION_SUFFIXES = (*MANIFEST_SUFFIXES, ".lock")  # expected among images, so passed over in silence
 
 
-def find_tasks(where: str, limits: Limits | None, per_document: bool = False) -> Iterator[Task]:
+def find_tasks(
+    where: str, limits: Limits | None, per_document: bool = False, videos: bool = False
+) -> Iterator[Task]:
     """Holds no list of files, so they come in no particular order."""
     where = os.path.expanduser(where)  # noqa: PTH111  (keeps the path as it was spelled)
     if manifests := _manifests(where):
         listed = _rows(manifests)
     else:
-        listed = ((task, (task.source,)) for task in _files(where))
+        listed = ((task, (task.source,)) for task in _files(where, videos))
     for task, contents in listed:
         yield from _by_page(task, contents, limits, per_document)
 
@@ -65,15 +68,15 @@ def _by_page(
 def _manifests(where: str) -> list[Path]:
     path = Path(where)
     if path.is_file():
-        return [path] if path.suffix.lower() in MANIFEST_SUFFIXES or not _is_image(path) else []
+        return [path] if path.suffix.lower() in MANIFEST_SUFFIXES or not _is_image(path, videos=True) else []
     is_sharded = path.suffix.lower() == ".parquet" and not path.exists()
     return sorted(map(Path, glob.iglob(where, recursive=True))) if is_sharded else []  # noqa: PTH207
 
 
-def _files(where: str) -> Iterable[Task]:
+def _files(where: str, videos: bool = False) -> Iterable[Task]:
     path = Path(where)
     if where and path.is_dir():
-        return _images_among(_walk(path, frozenset()))
+        return _images_among(_walk(path, frozenset()), videos)
     if path.is_file():
         return [_task(path)]
     if glob.escape(where) == where:
@@ -81,7 +84,7 @@ def _files(where: str) -> Iterable[Task]:
     names = glob.iglob(where, recursive=True)  # noqa: PTH207  (pathlib refuses absolute patterns)
     matches = (_task(Path(name)) for name in names if not Path(name).is_dir())
     names_a_suffix = path.suffix[1:].isalnum() and path.suffix.lower() not in _COMPANION_SUFFIXES
-    return matches if names_a_suffix else _images_among(matches)
+    return matches if names_a_suffix else _images_among(matches, videos)
 
 
 def _task(path: Path, error: str | None = None) -> Task:
@@ -123,11 +126,11 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Task]:
         yield _task(folder, f"The folder {str(folder)!r} cannot be read: {error.strerror}.")
 
 
-def _images_among(files: Iterable[Task]) -> Iterator[Task]:
+def _images_among(files: Iterable[Task], videos: bool) -> Iterator[Task]:
     others, example = 0, ""
     for task in files:
         path = Path(task.source)
-        if task.error or _is_image(path):
+        if task.error or _is_image(path, videos):
             yield task
         elif path.suffix.lower() not in _COMPANION_SUFFIXES:
             others, example = others + 1, task.image
@@ -137,9 +140,9 @@ def _images_among(files: Iterable[Task]) -> Iterator[Task]:
         )
 
 
-def _is_image(path: Path) -> bool:
+def _is_image(path: Path, videos: bool) -> bool:
     """The name decides where it can: a damaged image needs its error line, and raw photos look like TIFF."""
-    if path.suffix.lower() in _IMAGE_SUFFIXES:
+    if path.suffix.lower() in _IMAGE_SUFFIXES or (videos and names_a_clip(path.name)):
         return path.is_file() or not path.exists()  # reading a pipe would never end
     return not path.suffix[1:2].isalpha() and _format_of(path) is not None
 

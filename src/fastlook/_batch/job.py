@@ -34,6 +34,7 @@ class Job:
     model: "Model | None" = None  # one that is loaded already
     options: Options = field(default_factory=Options)
     per_document: bool = False
+    videos: bool = False  # whether the clips in a folder count
     retries: tuple[Options, ...] = ()  # tried in turn on an answer with one of `retried_endings`
     retried_endings: tuple[str, ...] = ()
     retry_errors: bool = False
@@ -89,7 +90,7 @@ def run_job(
     """`report` is called once the model is ready, and after each line. No model is loaded if none is due."""
     asked = {**job.options, "per_document": job.per_document or None}
     settings = describe_settings(job.prompt, job.loading, asked)
-    tasks = tasks or find_tasks(job.input, job.loading.get("limits"), job.per_document)
+    tasks = tasks or find_tasks(job.input, job.loading.get("limits"), job.per_document, job.videos)
     with ResultsFile(job.output) as results, open_ledger(_checked(tasks, job), results.folder) as ledger:
         stock = _Stock(job, settings, results, ledger)
         tally, files = stock.tally, open_files(ledger) if open_files else None
@@ -194,7 +195,7 @@ class _Stock:
 
 
 def _answerer(job: Job, count: int) -> AbstractContextManager[Answering]:
-    question = Question(job.prompt, job.options, job.retries, job.retried_endings)
+    question = Question(job.prompt, job.options, job.retries, job.retried_endings, job.videos)
     if job.ray is None:
         return _in_this_process(job, question)
     from fastlook._batch.ray_workers import on_ray

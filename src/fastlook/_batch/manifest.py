@@ -30,6 +30,7 @@ _IMAGE_NAMES = (
     "file",
     "path",
     "images",
+    "video",
 )  # best first
 _DELIMITERS = ",;\t|"
 _HEADER_SEARCH_LINES = 100

@@ -27,7 +27,6 @@ from fastlook._errors import GenerationError, InputError
 SIZE, SECONDS, RATE = (1280, 720), 30, 30
 _ENCODING = {"preset": "veryfast", "g": "60", "b": "4M", "profile": "high"}
 _ONE_TOKEN = GREEDY | Options(max_tokens=1)
-_WRAPPER_TOKENS = 2  # some releases of transformers put one more pair of borders around Qwen3-VL's clip
 
 
 def run_video_benchmark(settings: Settings, report: Report) -> dict[str, Any]:
@@ -43,7 +42,7 @@ def run_video_benchmark(settings: Settings, report: Report) -> dict[str, Any]:
             peer = _Peer(location, model, is_preset=settings.preset is not None)
             theirs = peer.measure(clip, indices, settings.runs)
             report.record_peer("transformers eager", theirs)
-            if abs(theirs["prompt_tokens"] - ours["prompt_tokens"]) > _WRAPPER_TOKENS:
+            if theirs["prompt_tokens"] != ours["prompt_tokens"]:
                 raise GenerationError("The prompts differ in length. Use a larger --context.")
             report.record({"ttft_speedup": theirs["ttft_ms"] / ours["ttft_ms"]})
     return report.as_json(model.device)
@@ -125,6 +124,8 @@ class _Peer:
         processor, tokenizer = self._processor, self._processor.tokenizer
         turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": QUESTION}]}
         text = processor.apply_chat_template([turn], add_generation_prompt=True)
+        if type(processor).__name__.startswith("Qwen3"):  # transformers 5.17 would leave these borders in
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
         metadata = transformers.video_utils.VideoMetadata(
             SECONDS * RATE, fps=RATE, duration=SECONDS, frames_indices=list(indices)
         )

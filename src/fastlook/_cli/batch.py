@@ -78,6 +78,7 @@ def batch(
     per_document: Annotated[
         bool, typer.Option("--per-document", help="Ask once about all of a file's pages.")
     ] = False,
+    videos: Annotated[bool, typer.Option("--videos", help="Also take the clips in a folder.")] = False,
     retry_errors: RetryErrors = False,
     retry_unfinished: RetryUnfinished = False,
     captions: Annotated[
@@ -110,6 +111,7 @@ def batch(
         loading=loading,
         options=options,
         per_document=per_document,
+        videos=videos,
         retry_errors=retry_errors,
         retry_unfinished=retry_unfinished,
         captions=captions,

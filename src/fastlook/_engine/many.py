@@ -4,7 +4,6 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from typing import TypeVar
 
 from fastlook._engine.failures import explain
@@ -16,9 +15,10 @@ T = TypeVar("T")
 
 
 def outcomes_in_order(
-    requests: Iterable[T], begin: Callable[[T], Stream], window: int
+    requests: Iterable[T], begin: Callable[[T], Stream], window: int, weigh: Callable[[T], int] = lambda _: 1
 ) -> Generator[Outcome, None, None]:
-    remaining = iter(requests)
+    """A request takes as many of the window's places as it weighs."""
+    remaining, weights, taken = iter(requests), deque[int](), 0
     begun: deque[Future[Stream]] = deque()
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), thread_name_prefix="fastlook-images")
     unreadable: Exception | None = None  # the iterable's own error waits for the answers before it
@@ -34,12 +34,16 @@ def outcomes_in_order(
     try:
         while True:
             try:
-                for request in islice(remaining, 0 if unreadable else window - len(begun)):
+                for request in remaining if not unreadable and taken < window else ():
+                    weights.append(weigh(request))
                     begun.append(pool.submit(tracked, request))
+                    if (taken := taken + weights[-1]) >= window:
+                        break
             except Exception as error:
                 unreadable = error
             if not begun:
                 break
+            taken -= weights.popleft()
             yield _outcome(begun.popleft(), streams)
         if unreadable:
             raise unreadable

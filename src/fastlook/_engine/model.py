@@ -29,6 +29,7 @@ from fastlook._media.reader import ImageSource, snapshot
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
+from fastlook._prompt.messages import has_video_part
 from fastlook._prompt.prompt import Prompt
 from fastlook._runtime.memory import release_unused
 from fastlook._runtime.runner import Runner
@@ -36,6 +37,7 @@ from fastlook._runtime.sequence import Sequence, Trace
 
 PromptInput = str | abc.Sequence[Mapping[str, Any]]
 Images = ImageSource | abc.Sequence[ImageSource] | None
+_CLIPS_AT_ONCE = 8
 
 
 class BaseModel:
@@ -157,7 +159,14 @@ class Model(BaseModel):
         # They begin later, and by then an iterator may have refilled its dict, its messages and its images.
         copy = dict if isinstance(requests, list | tuple) else self._snapshot
         copies = (copy(request) if isinstance(request, Mapping) else request for request in requests)
-        return outcomes_in_order(copies, self._begin, self._window)
+        return outcomes_in_order(copies, self._begin, self._window, self._weigh)
+
+    def _weigh(self, request: object) -> int:
+        """A request holds its decoded frames while it waits, so few with clips are begun at once."""
+        has_clips = isinstance(request, Mapping) and (
+            request.get("videos") is not None or has_video_part(request.get("prompt"))
+        )
+        return max(self._window // _CLIPS_AT_ONCE, 1) if has_clips else 1
 
     def _snapshot(self, request: Mapping[str, Any]) -> dict[str, Any]:
         return {

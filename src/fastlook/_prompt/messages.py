@@ -77,6 +77,17 @@ def video_parts(messages: list[Message]) -> list[VideoPart]:
     return [part for message in messages for part in message.parts if isinstance(part, VideoPart)]
 
 
+def has_video_part(prompt: object) -> bool:
+    """A look at messages that have not been checked."""
+    messages = prompt if isinstance(prompt, list | tuple) else ()
+    contents = (each.get("content") for each in messages if isinstance(each, Mapping))
+    parts = (part for content in contents if isinstance(content, list | tuple) for part in content)
+    return any(
+        isinstance(part, Mapping) and any(key in part or part.get("type") == key for key in _VIDEO_TYPES)
+        for part in parts
+    )
+
+
 def read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `FrameSampling` that are given, checked."""
     sampling = {name: given[name] for name in FrameSampling._fields if given.get(name) is not None}
