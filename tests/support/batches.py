@@ -54,7 +54,7 @@ def make_batch(sequences, padding=0, short_run=64):
             long_runs.append(Run(len(rows), new, cached, table))
         for place in range(cached, cached + new):
             slot = int(page_table[table, place // PAGE_SIZE]) * PAGE_SIZE + place % PAGE_SIZE
-            rows.append((0, place, place + 1, 2 * place, place + 1, cached, table, slot))
+            rows.append((0, place, place + 1, 2 * place, place + 1, cached, table, 0, slot))
     one_run = len(sequences) - len(long_runs) == 1
-    columns = torch.tensor(rows + [(0,) * 8] * padding, dtype=torch.int32).T.contiguous()
+    columns = torch.tensor(rows + [(0,) * 9] * padding, dtype=torch.int32).T.contiguous()
     return Batch(columns, page_table[None], tuple(long_runs), one_run), page_table.numel() + 1

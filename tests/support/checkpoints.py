@@ -19,7 +19,9 @@ VISION_FAMILIES = (
     *("llava", "llava_next", "idefics3", "smolvlm"),
     *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
 )
+VISION_FAMILIES += ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "gemma4_unified")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
+TEXT_FORMS = ("qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gemma4_unified_text")
 
 VOCAB_SIZE = 320  # above the tokenizer's size, as in real checkpoints
 CONTEXT = 4096
@@ -213,6 +215,89 @@ def _qwen3_vl():
     return config | {"tie_word_embeddings": True}, images, processor
 
 
+def _qwen3_5(model_type="qwen3_5", **text):
+    deltas = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    deltas |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    kinds = ["linear_attention", "full_attention", "linear_attention"]
+    vision = {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 128, "num_position_embeddings": 36}
+    text |= deltas | {"head_dim": 64, "num_hidden_layers": 3, "layer_types": kinds}
+    config, images, processor = _qwen_vl(model_type, "Qwen3VL", 16, vision, [3, 3, 2], **text)
+    config["text_config"]["rope_parameters"]["partial_rotary_factor"] = 0.25
+    return config, images, processor
+
+
+def _qwen3_5_moe():
+    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+    return _qwen3_5("qwen3_5_moe", shared_expert_intermediate_size=64, **experts)
+
+
+# Gemma's own special tokens follow the others.
+GEMMA_TOKENS = {
+    "gemma3": {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"},
+    "gemma4": {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"},
+}
+_GEMMA_IDS = {
+    f"{name}_token_id": token_id(SPECIAL_TOKENS[-1]) + at for at, name in enumerate(("boi", "eoi", "image"), 1)
+}
+
+
+def _gemma_text(model_type, kinds, **changes):
+    layers = [{"s": "sliding_attention", "f": "full_attention"}[kind] for kind in kinds]
+    shape = {"num_hidden_layers": len(layers), "layer_types": layers, "head_dim": 32, "sliding_window": 24}
+    return _text(f"{model_type}_text", **shape, **changes)
+
+
+def _gemma3():
+    rotary = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
+        "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e4},
+    }
+    config = {
+        "model_type": "gemma3",
+        "text_config": _gemma_text("gemma3", "sfs", query_pre_attn_scalar=20, rope_parameters=rotary),
+        "vision_config": _tower("siglip_vision_model", image_size=80, patch_size=8, vision_use_head=False),
+        "mm_tokens_per_image": 25,
+        **{name.replace("_id", "_index"): token for name, token in _GEMMA_IDS.items()},
+    }
+    images = {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 80, "width": 80}}
+    return config, images, {"processor_class": "Gemma3Processor", "image_seq_length": 25}
+
+
+def _gemma4(model_type, name, kinds, vision, **text):
+    text |= {"global_head_dim": 64, "final_logit_softcapping": 6.0}
+    config = {
+        "model_type": model_type,
+        "text_config": _gemma_text(model_type, kinds, **text),
+        "vision_config": {"patch_size": 4, **vision},
+        **_GEMMA_IDS,
+    }
+    images = {"image_processor_type": f"{name}ImageProcessor", "patch_size": 4, "max_soft_tokens": 70}
+    return config, images, {"processor_class": f"{name}Processor"}
+
+
+_GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 60, "num_hidden_layers": 2, "position_embedding_size": 256}
+_GEMMA4_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
+_LARGE_GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+
+
+def _small_gemma4():
+    """Like E2B: shared keys, per-layer embeddings and a tower with bounds."""
+    text = {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    text |= {"hidden_size_per_layer_input": 64, "vocab_size_per_layer_input": VOCAB_SIZE}
+    return _gemma4("gemma4", "Gemma4", "ssfsf", _GEMMA4_TOWER | {"use_clipped_linears": True}, **text)
+
+
+def _gemma4_moe():
+    experts = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
+    tower = _GEMMA4_TOWER | {"standardize": True}
+    return _gemma4("gemma4", "Gemma4", "sf", tower, hidden_size_per_layer_input=0, **experts, **_LARGE_GEMMA4)
+
+
+def _gemma4_unified():
+    embedder = {"mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 80}
+    return _gemma4("gemma4_unified", "Gemma4Unified", "sf", embedder, **_LARGE_GEMMA4)
+
+
 # Each gives the settings of config.json, preprocessor_config.json and processor_config.json.
 RECIPES = {
     "llama": _llama,
@@ -228,6 +313,13 @@ RECIPES = {
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
 }
+RECIPES |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5_moe, "gemma3": _gemma3}
+RECIPES |= {"gemma4": _small_gemma4, "gemma4_moe": _gemma4_moe, "gemma4_unified": _gemma4_unified}
+RECIPES |= {name: lambda name=name: (RECIPES[name[:-5]]()[0]["text_config"], None, None) for name in TEXT_FORMS}
+
+
+_BUFFERS = {"layer_scalar": 0.9, "std_bias": 0, "std_scale": 1}
+_BUFFERS |= {"input_min": -2, "input_max": 2, "output_min": -2, "output_max": 2}
 
 
 def randomize(model):
@@ -235,18 +327,27 @@ def randomize(model):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in sorted(model.named_parameters()):
         noise = torch.randn(parameter.shape, generator=generator)
-        if name.endswith("bias"):
+        if name.endswith("A_log"):  # from heads that forget at once to those that hardly do
+            values = 1.5 * noise - 2
+        elif name.endswith("bias") or (parameter.ndim == 1 and not parameter.any()):  # some norms add one to their weights
             values = 0.2 * noise
+        elif name.endswith(("q_norm.weight", "k_norm.weight")) and "gemma4" in model.config.model_type:
+            values = 0.5 + 0.1 * noise  # its scores have no other scale
         elif parameter.ndim == 1:
             values = 1 + 0.2 * noise if name.endswith("weight") else noise
         elif "embed_tokens" in name:  # small where it is also the head, or each token would predict itself
             values = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
+        elif ".experts." in name:
+            values = noise / parameter.shape[-1] ** 0.5
         elif "position_embedding" in name or "pos_embed" in name:
             values = 0.5 * noise
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
             values = noise * (1.5 if sharp else 1.0) / parameter[0].numel() ** 0.5
         parameter.data.copy_(values)
+    for name, buffer in sorted(model.named_buffers()):
+        if (mean := _BUFFERS.get(name.rpartition(".")[2])) is not None:
+            buffer.copy_(mean + 0.2 * torch.randn(buffer.shape, generator=generator))
 
 
 def _merge(settings, changes):
@@ -269,7 +370,11 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     model.save_pretrained(folder, **saving)
     tokenizer = tiny_tokenizer()
     qwen_image = "<|vision_start|><|image_pad|><|vision_end|>"
-    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.endswith("_vl") else IMAGE)
+    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE)
+    if own := GEMMA_TOKENS.get(family[:6]):
+        tokenizer.add_tokens(list(own.values()), special_tokens=True)
+        tokenizer.init_kwargs |= own
+        tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", own["boi_token" if "3" in family else "image_token"])
     tokenizer.save_pretrained(folder)
     if image_settings:
         (folder / "preprocessor_config.json").write_text(json.dumps(image_settings | (images or {})))

@@ -59,6 +59,10 @@ class _TimedSource(WeightSource):
         with _device_time(self._stopwatch, device):
             return self._source.matrix(name, shape, device, dtype)
 
+    def pinned(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        with _device_time(self._stopwatch, device):
+            return self._source.pinned(name, shape, device, dtype)
+
     def quantize(self, matrix: Tensor, quantizer: Quantizer) -> Weight:
         with _device_time(self._stopwatch, matrix.device):
             return quantizer(matrix)

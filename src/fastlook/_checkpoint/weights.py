@@ -24,6 +24,11 @@ class WeightSource(ABC):
         """The `.weight` of a linear layer, still packed if it is stored that way."""
         return self.tensor(name, shape, device, dtype)
 
+    def pinned(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        """A tensor in host memory that `device` can read. It never passes through the device's own."""
+        tensor = self.tensor(name, shape, torch.device("cpu"), dtype)
+        return tensor.pin_memory() if device.type == "cuda" else tensor
+
     def quantize(self, matrix: Tensor, quantizer: Quantizer) -> Weight:
         """Called with each of its matrices that is quantized while the model loads."""
         return quantizer(matrix)
@@ -55,6 +60,9 @@ class Weights:
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self.source.tensor(self.prefix + name, shape, self.device, self.dtype)
+
+    def pinned(self, name: str, *shape: int) -> Tensor:
+        return self.source.pinned(self.prefix + name, shape, self.device, self.dtype)
 
     def matrix(self, name: str, rows: int, columns: int) -> Weight:
         return self.source.matrix(self.prefix + name, (rows, columns), self.device, self.dtype)

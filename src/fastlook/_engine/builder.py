@@ -63,6 +63,11 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
         raise InputError("compile=True cannot run experts or recurrent layers. Leave it out.", "compile")
     device = group.device if group else choose_device(config.device)
     dtype = choose_dtype(config.dtype, device, for_kernels=not (config.ops or config.compile))
+    if dtype == torch.float16 and family.overflows_float16:
+        raise LoadError(
+            f"{config.checkpoint.name} overflows float16. "
+            'Pass dtype="bfloat16", or "float32" on a GPU older than sm_80.'
+        )
     context = config.context
     if context is not None:
         context = whole_number("context", context, 1, family.decoder.max_positions)
@@ -99,6 +104,7 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
         else CHUNK_SIZES.get(device.type, CHUNK_SIZES["cpu"]),
         fill=cap is not None,
         reads_host_memory=ops.reads_host_memory and not config.in_place,
+        rounds_head=ops.rounds_int4_head and not config.in_place,
         replays=ops.replays and config.graphs_tower,
         on_cpu=device.type == "cpu",
         max_running=config.max_running,

@@ -51,7 +51,8 @@ class DeltaKernels:
             self.step_kernel,
             (self._heads, 1 if is_piece else rows),
             *(x, x.stride(0), gates, gates.stride(0), parameters, eps, cache, out, rows, is_piece),
-            *(*fields.unbind(), page_table, page_table.stride(0)),
+            *fields.unbind(),
+            *(page_table, page_table.stride(0)),
         )
 
     def chunks(self, given: Inputs, start: int, pages: Tensor) -> None:

@@ -35,8 +35,10 @@ def _program(file: str, heads: int, kv_heads: int, head_dim: int, window: int | 
 
 
 @cache
-def _kernel(heads: int, kv_heads: int, head_dim: int, paged: bool, window: int | None = None) -> Kernel:
-    program = _program("flash.cu", heads, kv_heads, head_dim, window).extended(PAGED=paged)
+def _kernel(
+    heads: int, kv_heads: int, head_dim: int, paged: bool, window: int | None = None, two_way: bool = False
+) -> Kernel:
+    program = _program("flash.cu", heads, kv_heads, head_dim, window).extended(PAGED=paged, TWO_WAY=two_way)
     return Kernel(program, "flash", _THREADS, _shared_bytes(head_dim))
 
 
@@ -60,14 +62,15 @@ def over_pages(
     length: int,
     window: int | None,
     scale: float,
+    ahead: Tensor | None,
     out: Tensor,
 ) -> None:
     """Causal attention of the last rows [rows, heads, head_dim] of a sequence of `length` cached tokens."""
     rows, heads, head_dim = queries.shape
     launcher(
-        _kernel(heads, cache.shape[2], head_dim, True, window),
+        _kernel(heads, cache.shape[2], head_dim, True, window, ahead is not None),
         (_blocks(heads, head_dim), -(-rows // _QUERIES)),
-        *(queries, cache, None, queries.stride(0), pages, rows, length, LOG2_E * scale, out),
+        *(queries, cache, None, queries.stride(0), pages, rows, length, LOG2_E * scale, out, ahead),
     )
 
 
@@ -104,6 +107,6 @@ def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tens
     launcher(
         _kernel(heads, heads, head_dim, False),
         (_blocks(heads, head_dim), -(-rows // _QUERIES), tiles),
-        *(queries, keys, values, queries.stride(1), None, rows, rows, LOG2_E * head_dim**-0.5, out),
+        *(queries, keys, values, queries.stride(1), None, rows, rows, LOG2_E * head_dim**-0.5, out, None),
     )
     return out

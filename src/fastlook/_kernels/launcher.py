@@ -12,7 +12,7 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program, cached_binary, checked
 
 Argument = Tensor | int | float | bytes | None  # bytes come last, and fill a struct
-MAX_STRUCT_BYTES = 2048  # holds the inputs of a step of 64 rows
+MAX_STRUCT_BYTES = 2560  # holds the inputs of a step of 64 rows
 _MAX_ARGUMENTS = 16
 _FLOAT, _WORD = struct.Struct("<f4x"), struct.Struct("<q")
 

@@ -20,6 +20,7 @@ class Epilogue(IntEnum):
     GATE = 2
     ROTATE_AND_CACHE = 3
     LOGITS = 4
+    MULTIPLY = 5
 
 
 class Fusion(NamedTuple):

@@ -1,5 +1,6 @@
-"""Launches the kernels that give each row a block: rows.cu, rotate.cu and sample.cu."""
+"""Launches the kernels that give each row a block: rows.cu, add_normed.cu, rotate.cu and sample.cu."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from functools import cache
 
@@ -51,32 +52,53 @@ def transform_rows(
 
 
 @cache
-def _rotate_kernel(
-    heads: int, kv_heads: int, head_dim: int, pairs: int, qk_norm: bool, gated: bool = False
-) -> Kernel:
-    all_heads = heads + 2 * kv_heads
-    warp_heads = max(4, -(-all_heads // 16))
-    program = Program.of(
-        "rotate.cu", HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=head_dim, QK_NORM=qk_norm, WARP_HEADS=warp_heads
+def _add_normed_kernel(width: int, branches: bool) -> Kernel:
+    threads = min(-(-width // 512) * 32, 1024)
+    return Kernel(
+        Program.of("add_normed.cu", WIDTH=width, THREADS=threads, BRANCHES=branches), "add_normed", threads
     )
-    return Kernel(program.extended(PAIRS=pairs, GATED=gated), "rotate", 32 * -(-all_heads // warp_heads))
+
+
+def add_normed(
+    launcher: Launcher,
+    residual: Tensor,
+    results: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    eps: float,
+    scale: Tensor | None,
+) -> None:
+    """`weights` are those of the last norm, and then of each result's own if there are two."""
+    branches = (weights[1], results[1], weights[2]) if len(results) > 1 else (None,) * 3
+    kernel = _add_normed_kernel(residual.shape[1], len(results) > 1)
+    launcher(kernel, (len(residual),), residual, scale, float(eps), weights[0], results[0], *branches)
+
+
+@cache
+def _rotate_kernel(
+    heads: int, all_heads: int, source_heads: int, head_dim: int, pairs: int, qk_norm: bool, v_norm: bool
+) -> Kernel:
+    warp_heads = max(min(512 // head_dim, 4), -(-all_heads // 16))
+    shape = {"HEADS": heads, "KV_HEADS": (all_heads - heads) // 2, "EXTRA_HEADS": source_heads - all_heads}
+    shape |= {"HEAD_DIM": head_dim, "PAIRS": pairs, "WARP_HEADS": warp_heads}
+    program = Program.of("rotate.cu", **shape, QK_NORM=qk_norm, V_NORM=v_norm)
+    return Kernel(program, "rotate", 32 * -(-all_heads // warp_heads))
 
 
 def rotate(
     launcher: Launcher,
     x: Tensor,
     table: Tensor,
-    norms: tuple[Tensor, Tensor, float] | None = None,
+    out: Tensor,
+    heads: int,
+    norms: Sequence[Tensor | None] = (None, None, None),
+    eps: float = 0,
     slots: Tensor | None = None,
     cache: Tensor | None = None,
-    gated: Tensor | None = None,
 ) -> None:
-    """With a cache, x [rows, heads, head_dim] ends in its keys and values, which are written there."""
-    kv_heads = 0 if cache is None else cache.shape[2]
-    kernel = _rotate_kernel(
-        x.shape[1] - 2 * kv_heads, kv_heads, x.shape[2], table.shape[1], norms is not None, gated is not None
-    )
-    launcher(kernel, (len(x),), x, x.stride(0), table, *(norms or (None, None, 0.0)), slots, cache, gated)
+    """`out` [rows, all heads, head_dim] has `heads` queries, then keys and values. `norms` are theirs."""
+    has_norms = norms[0] is not None, norms[2] is not None
+    kernel = _rotate_kernel(heads, out.shape[1], x.shape[1], x.shape[2], table.shape[1], *has_norms)
+    launcher(kernel, (len(x),), out, out.stride(0), x, x.stride(0), table, *norms, float(eps), slots, cache)
 
 
 def sample(launcher: Launcher, logits: Tensor, settings: Tensor) -> Tensor:

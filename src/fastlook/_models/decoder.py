@@ -14,10 +14,10 @@ from fastlook._kernels.packing import Format
 from fastlook._models.layers.block import Block, BlockConfig
 from fastlook._models.layers.cache_specs import Reach
 from fastlook._models.layers.experts import Experts, ExpertsConfig
-from fastlook._models.layers.gated_delta import GatedDeltaNet
 from fastlook._models.layers.loader import Loader
+from fastlook._models.layers.per_layer import PerLayerEmbedding
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import PAGE_SIZE, Batch, Linear, LinearSpec, Norm
+from fastlook._ops.types import TOKENS, Batch, Linear, LinearSpec, Norm
 from fastlook._quant.scheme import Scheme
 
 
@@ -32,6 +32,18 @@ class DecoderConfig:
     max_positions: int
     tied_head: bool = False
     norm_offset: float = 0  # added to the norms' weights
+    embedding_scale: float = 1
+    per_layer_shape: tuple[int, int] = (0, 0)  # the tokens that have per-layer embeddings, and their width
+    logit_cap: float | None = None
+
+    @cached_property
+    def parts(self) -> list[Any]:
+        return [part for block in self.blocks for part in block.parts.values()]
+
+    @cached_property
+    def caching_blocks(self) -> int:
+        """Those that write to a cache, which come first."""
+        return sum(not block.mixer.shares_cache for block in self.blocks)
 
     @cached_property
     def reaches(self) -> tuple[Reach, ...]:
@@ -49,12 +61,11 @@ class DecoderConfig:
 
     @cached_property
     def matrices(self) -> list[tuple[int, int]]:
-        parts: list[Any] = [part for block in self.blocks for part in (block.mixer, block.ffn)]
-        return [projection.shape for part in parts for projection in part.projections(self.hidden_size)]
+        return [projection.shape for part in self.parts for projection in part.projections(self.hidden_size)]
 
     @cached_property
     def experts(self) -> list[ExpertsConfig]:
-        return [block.ffn for block in self.blocks if isinstance(block.ffn, ExpertsConfig)]
+        return [part for part in self.parts if isinstance(part, ExpertsConfig)]
 
     @property
     def widths(self) -> list[int]:
@@ -78,16 +89,17 @@ class DecoderConfig:
     def page_bytes(self, itemsize: int) -> list[int]:
         """By cache group, over all of its blocks."""
         sizes = [0] * len(self.reaches)
-        for block, group in zip(self.blocks, self.groups, strict=True):
+        for block, group in zip(self.blocks[: self.caching_blocks], self.groups, strict=False):
             spec = block.mixer.cache
             sizes[group] += math.prod(spec.page_shape) * (spec.dtype.itemsize if spec.dtype else itemsize)
         return sizes
 
     def shard(self, ranks: int) -> "DecoderConfig":
         """One rank's share is a narrower decoder."""
-        parts: list[Any] = [part for block in self.blocks for part in (block.mixer, block.ffn)]
         sizes = {
-            text.format(n := getattr(part, name)): n for part in parts for name, text in part.sharded.items()
+            text.format(n := getattr(part, name)): n
+            for part in self.parts
+            for name, text in part.sharded.items()
         }
         if (common := math.gcd(*sizes.values())) % ranks:
             fitting = ", ".join(str(count) for count in range(1, common + 1) if common % count == 0)
@@ -99,28 +111,21 @@ class DecoderConfig:
         def narrow(part: Any) -> Any:
             return replace(part, **{name: getattr(part, name) // ranks for name in part.sharded})
 
-        blocks = (replace(block, mixer=narrow(block.mixer), ffn=narrow(block.ffn)) for block in self.blocks)
+        blocks = (
+            replace(block, **{key: narrow(part) for key, part in block.parts.items()})
+            for block in self.blocks
+        )
         return replace(self, blocks=tuple(blocks))
 
     def load_blocks(self, body: Loader) -> "Decoder":
         """A decoder with neither end."""
         body = replace(body, norm_offset=self.norm_offset)
-        blocks = [
-            block.load(body.under(f"layers.{index}"), self.hidden_size, self.norm_eps, group)
-            for index, (block, group) in enumerate(zip(self.blocks, self.groups, strict=True))
-        ]
-        rotaries, device = (
-            list(dict.fromkeys(filter(None, (block.mixer.rotary for block in self.blocks)))),
-            body.weights.device,
-        )
-        on_device = [
-            (
-                torch.tensor(each.frequencies, dtype=torch.float32, device=device),
-                torch.tensor(each.axes, device=device).int(),
-                each.gain,
-            )
-            for each in rotaries
-        ]
+        blocks = []
+        for index, (block, group) in enumerate(zip(self.blocks, self.groups, strict=True)):
+            body.on_block()
+            blocks.append(block.load(body.under(f"layers.{index}"), self.hidden_size, self.norm_eps, group))
+        rotaries = list(dict.fromkeys(filter(None, (block.mixer.rotary for block in self.blocks))))
+        on_device = [each.on(body.weights.device) for each in rotaries]
         return Decoder(
             self,
             body.ops,
@@ -140,6 +145,7 @@ class DeepFeatures(NamedTuple):
 class Head(NamedTuple):
     norm: Norm
     linear: Linear
+    cap: float | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,6 +157,15 @@ class Decoder:
     rotary_of: list[int]  # by block; -1 for none
     embedding: Tensor = torch.empty(0)  # only rank 0 has the two ends  # noqa: RUF009
     head: Head | None = None
+    per_layer: PerLayerEmbedding | None = None
+
+    def embed(self, tokens: Tensor, sampled: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.ops.embed(tokens, sampled, self.embedding, out, self._embedding_scale)
+
+    @cached_property
+    def _embedding_scale(self) -> float:
+        """Rounded as it was in training."""
+        return torch.tensor(self.config.embedding_scale, dtype=self.ops.dtype).item()
 
     def forward(
         self,
@@ -160,18 +175,24 @@ class Decoder:
         deep: DeepFeatures | None = None,
         wanted: Tensor | None = None,
         only: Sequence[int] | None = None,
+        per_layer: Tensor | None = None,
     ) -> Tensor:
         """Runs the blocks, or `only` some, over embeddings that it overwrites. Returns the `wanted` rows."""
-        tables = [self.ops.rotary_table(batch.positions, *rotary) for rotary in self.rotaries] + [
-            hidden[:, :0]
-        ]
+        ops, last_caching = self.ops, self.config.caching_blocks - 1
+        tables = [ops.rotary_table(batch.positions, *rotary) for rotary in self.rotaries] + [hidden[:, :0]]
+        if per_layer is None and self.per_layer:
+            per_layer = self.per_layer(ops, batch.fields[TOKENS], hidden)
         for index in only or range(len(self.blocks)):
             if deep is not None and 0 < index <= len(deep.features):
                 hidden.index_add_(0, deep.rows, deep.features[index - 1])
-            inputs = hidden, tables[self.rotary_of[index]], cache[index], batch
-            hidden = self.ops.run_block(
-                self.blocks[index], *inputs, wanted if index == len(self.blocks) - 1 else None
-            )
+            rows = hidden, tables[self.rotary_of[index]], *(() if per_layer is None else (per_layer[index],))
+            kept = wanted if index == last_caching else None
+            hidden = ops.run_block(self.blocks[index], cache[index], batch, kept, *rows)
+            if kept is not None and index + 1 < len(self.blocks):  # later blocks need no other row
+                if not len(kept):
+                    break
+                batch, tables = batch.select(kept), [table[kept] for table in tables]
+                per_layer = None if per_layer is None else per_layer[:, kept]
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -188,21 +209,16 @@ class Decoder:
     @property
     def weight_bytes(self) -> int:
         """What one token reads."""
-        head = self.head.linear.nbytes if self.head else 0
-        idle = sum(block.ffn.idle_bytes for block in self.blocks if isinstance(block.ffn, Experts))
-        return sum(linear.nbytes for block in self.blocks for linear in block.linears) - idle + head
+        ends = self.head and self.head.linear, self.per_layer and self.per_layer.projection
+        linears = [linear for block in self.blocks for linear in block.linears] + [x for x in ends if x]
+        parts = (part for block in self.blocks for part in block.parts)
+        return sum(x.nbytes for x in linears) - sum(x.idle_bytes for x in parts if isinstance(x, Experts))
 
     def cache_bytes_read(self, tokens: int) -> int:
         """By one row that follows so many."""
-        groups = zip(self.config.reaches, self.config.page_bytes(self.ops.dtype.itemsize), strict=True)
-        read = sum(
-            min(window or tokens, tokens) * page // PAGE_SIZE
-            for (window, sparse), page in groups
-            if not sparse
-        )
-        deltas = (block.mixer.delta for block in self.blocks if isinstance(block.mixer, GatedDeltaNet))
-        return read + sum(4 * delta.heads * delta.head_dim**2 for delta in deltas)
+        return sum(block.mixer.bytes_read(tokens, self.ops.dtype.itemsize) for block in self.config.blocks)
 
 
 def _logits(ops: Ops, hidden: Tensor, head: Head) -> Tensor:
-    return ops.linear(hidden, head.linear, LinearSpec(head.norm, logits=True))
+    logits = ops.linear(hidden, head.linear, LinearSpec(head.norm, logits=True))
+    return ops.cap_logits(logits, head.cap) if head.cap else logits

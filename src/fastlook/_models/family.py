@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
 from fastlook._models.decoder import Decoder, DecoderConfig, Head
 from fastlook._models.layers.loader import Loader
+from fastlook._models.layers.per_layer import PerLayerEmbedding
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Linear
 from fastlook._quant.weight import Quantizer, Weight
@@ -45,6 +46,9 @@ class Vision(ABC):
     image_token_id: int  # the token whose embedding a row of features replaces
     depth: int = 1
     token_patches: int = 1  # the tower's rows behind a token
+    framed: str = ""  # the text that replaces `placeholder` before it is tokenized, if any
+    blank_token: int = 0  # stands for a row of features, where a decoder looks at tokens again
+    two_way_rows: int = 0  # the most rows of a picture, if they attend to one another both ways
     graph_tiles: int = 0  # the tower has a graph for each number of tiles up to this
 
     @abstractmethod
@@ -83,6 +87,7 @@ class Family:
     vision: Vision | None
     body_prefixes: tuple[str, ...]
     head_prefixes: tuple[str, ...] = ("",)
+    overflows_float16: bool = False
 
     def body(self, weights: Weights) -> Weights:
         """The scope that holds `embed_tokens`, `layers` and `norm`."""
@@ -107,20 +112,18 @@ class Family:
         self, loader: Loader, head: Linear | None = None, embedding_on_host: bool = False
     ) -> list[Decoder]:
         """They share one cache. A sequence says which of them reads each of its tokens."""
-        config, body = (
-            self.decoder,
-            replace(loader, weights=self.body(loader.weights), norm_offset=self.decoder.norm_offset),
-        )
-        if loader.rank:
-            return [config.load_blocks(body)]
-        embedding = body.weights.tensor("embed_tokens.weight", config.vocab_size, config.hidden_size)
-        if embedding_on_host and embedding.is_cuda and (head or not config.tied_head):
-            embedding = embedding.cpu().pin_memory()
-        if head is None:
-            head = (
-                loader.ops.prepare(embedding)
-                if config.tied_head
-                else self.load_head(loader.weights, loader.ops)
-            )
-        norm = body.norm("norm", config.hidden_size, config.norm_eps)
-        return [replace(config.load_blocks(body), embedding=embedding, head=Head(norm, head))]
+        config, weights = self.decoder, self.body(loader.weights)
+        body, hidden = replace(loader, weights=weights, norm_offset=config.norm_offset), config.hidden_size
+        parts: dict[str, Any] = {}
+        if any(config.per_layer_shape):
+            (vocab, width), blocks = config.per_layer_shape, len(config.blocks)
+            sizes = vocab, hidden, blocks, width, config.norm_eps
+            parts["per_layer"] = PerLayerEmbedding.load(body, *sizes, embedding_on_host)
+        if not loader.rank:
+            read = weights.pinned if embedding_on_host and (head or not config.tied_head) else weights.tensor
+            parts["embedding"] = read("embed_tokens.weight", config.vocab_size, hidden)
+            if head is None and config.tied_head:
+                head = loader.ops.prepare(parts["embedding"])
+            head = head or self.load_head(loader.weights, loader.ops)
+            parts["head"] = Head(body.norm("norm", hidden, config.norm_eps), head, config.logit_cap)
+        return [replace(config.load_blocks(body), **parts)]

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
 from fastlook._models.families import (
+    gemma3,
+    gemma4,
     llava,
     llava_next,
     llava_onevision,
@@ -24,6 +26,10 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen2_vl": qwen2_vl.family,
     "qwen2_5_vl": qwen2_5_vl.family,
     "qwen3_vl": qwen3_vl.family,
+    "qwen3_5": qwen3_vl.family,
+    "qwen3_5_moe": qwen3_vl.family,
+    **dict.fromkeys(("gemma3", "gemma3_text"), gemma3.family),
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), gemma4.family),
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
     **dict.fromkeys(TEXT_MODELS, text_family),

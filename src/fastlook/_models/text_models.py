@@ -6,10 +6,13 @@ from typing import Any
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
+from fastlook._kernels.delta import HEAD_DIMS
 from fastlook._models.decoder import DecoderConfig
 from fastlook._models.family import Family
 from fastlook._models.layers.attention import AttentionConfig
 from fastlook._models.layers.block import BlockConfig
+from fastlook._models.layers.experts import read_ffn
+from fastlook._models.layers.gated_delta import GatedDeltaConfig
 from fastlook._models.layers.mlp import MLPConfig
 from fastlook._models.layers.rotary import read_rotary
 
@@ -44,16 +47,32 @@ def _qwen3(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
     return _mistral(text, replace(attention, qkv_bias=bias, output_bias=bias, qk_norm=True), "full_attention")
 
 
+def _qwen3_5(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
+    bias, dim = text.attention_bias, text.linear_key_head_dim
+    if dim not in HEAD_DIMS or text.linear_value_head_dim != dim or text.linear_conv_kernel_dim != 4:
+        raise LoadError(
+            f"fastlook runs gated delta nets whose keys and values have one width among {HEAD_DIMS}, after a "
+            "convolution of width 4. This model's config.json asks for another shape."
+        )
+    mixers: dict[str, Any] = {
+        "full_attention": replace(attention, qkv_bias=bias, output_bias=bias, qk_norm=True, layout="qgkv"),
+        "linear_attention": GatedDeltaConfig(text.linear_num_key_heads, text.linear_num_value_heads, dim),
+    }
+    return [BlockConfig(mixers[kind], read_ffn(text, layer)) for layer, kind in enumerate(text.layer_types)]
+
+
 TEXT_MODELS: dict[str, Callable[[Any, AttentionConfig], list[BlockConfig]]] = {
     "llama": _llama,
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_5_text": _qwen3_5,
+    "qwen3_5_moe_text": _qwen3_5,
 }
 
 
 def text_family(checkpoint: Checkpoint) -> Family:
-    return Family(read_decoder(checkpoint), None, body_prefixes=("model", ""))
+    return Family(read_decoder(checkpoint), None, body_prefixes=("model", "", "model.language_model"))
 
 
 def read_decoder(
@@ -71,11 +90,10 @@ def read_decoder(
         raise LoadError(
             f"{checkpoint.name} sets hidden_act={text.hidden_act!r}; fastlook's decoder runs 'silu'."
         )
-    for name in _COUNTS:
-        if not (count := getattr(text, name)) > 0:
-            raise LoadError(f"config.json of {checkpoint.name} sets {name}={count}, which must be above 0.")
+    check_counts(checkpoint, text)
+    is_qwen3_5 = kind.startswith("qwen3_5")
     head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-    rotary = read_rotary(text.rope_parameters, head_dim, text.max_position_embeddings)
+    rotary = read_rotary(text.rope_parameters, head_dim, text.max_position_embeddings, is_qwen3_5)
     if axes:
         pairs, rotary = len(rotary.axes), replace(rotary, axes=tuple(axes(len(rotary.axes))))
         if len(rotary.axes) != pairs:
@@ -87,8 +105,15 @@ def read_decoder(
         blocks=tuple(TEXT_MODELS[kind](text, attention)),
         norm_eps=text.rms_norm_eps,
         max_positions=_max_positions(text),
-        tied_head=_is_tied(checkpoint, text),
+        tied_head=is_tied(checkpoint, text),
+        norm_offset=is_qwen3_5,
     )
+
+
+def check_counts(checkpoint: Checkpoint, text: Any) -> None:
+    for name in _COUNTS:
+        if not (count := vars(text).get(name, 1)) > 0:
+            raise LoadError(f"config.json of {checkpoint.name} sets {name}={count}, which must be above 0.")
 
 
 def _max_positions(text: Any) -> int:
@@ -100,7 +125,7 @@ def _max_positions(text: Any) -> int:
     return text.max_position_embeddings
 
 
-def _is_tied(checkpoint: Checkpoint, text: Any) -> bool:
+def is_tied(checkpoint: Checkpoint, text: Any) -> bool:
     """Older checkpoints say so in the text config alone; they are believed if they store no head."""
     if getattr(checkpoint.config, "tie_word_embeddings", False):
         return not checkpoint.weights.has_own_head()  # a fine-tune may have trained the two apart

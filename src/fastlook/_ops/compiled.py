@@ -45,7 +45,7 @@ class CompiledOps(Ops):
         return self._regions[key](function, *inputs)
 
     def run_block(
-        self, block: Any, hidden: Tensor, table: Tensor, cache: Tensor, batch: Batch, wanted: Tensor | None
+        self, block: Any, cache: Tensor, batch: Batch, wanted: Tensor | None, *rows: Tensor
     ) -> Tensor:
         """Cuts the batch into its short rows and each long run. Blocks of a kind share their graphs."""
         pieces: list[Any] = (
@@ -55,11 +55,11 @@ class CompiledOps(Ops):
             own = batch.page_tables[:, run.table, None, : -(-(run.cached + run.rows) // PAGE_SIZE)]
             pieces.append((_prefill, slice(run.first_row, run.first_row + run.rows), own))
         parts = []
-        for function, rows, pages in pieces:
+        for function, part, pages in pieces:
             pages = F.pad(
                 pages, (0, max(2 - pages.shape[2], 0))
             )  # a width of 1 would need a graph of its own
-            inputs = hidden[rows], table[rows], cache, batch.fields.T[rows], pages.permute(2, 0, 1)
+            inputs = cache, batch.fields.T[part], pages.permute(2, 0, 1), *(each[part] for each in rows)
             parts.append(self.run(function, block, self, *inputs))
         hidden = parts[0] if len(parts) == 1 else torch.cat(parts)
         return hidden if wanted is None else hidden[wanted]
@@ -76,7 +76,8 @@ class CompiledOps(Ops):
         if not batch.long_runs:
             return reference_attention.paged(queries, attention, cache, batch).flatten(1)
         held = cache[batch.pages[attention.group][0]].permute(1, 2, 0, 3, 4).flatten(2, 3)
-        seen = reference_attention.visible(batch.lengths, held.shape[2], attention.window)
+        ahead = batch.ahead if attention.two_way else None
+        seen = reference_attention.visible(batch.lengths, held.shape[2], attention.window, ahead)
         held = held.masked_fill(
             ~seen.any(0)[:, None], 0
         )  # freed pages, and the last one's end, may hold NaNs
@@ -100,9 +101,9 @@ class CompiledOps(Ops):
         return out.new_empty(len(queries) + 1, *out.shape[1:]).index_copy(0, places, out)[:-1]
 
 
-def _decode(block: Any, ops: Ops, hidden: Tensor, *inputs: Tensor, runs: tuple[Run, ...] = ()) -> Tensor:
-    table, cache, fields, pages = inputs
-    return block(ops, hidden.clone(), table, cache, Batch(fields.T, pages.permute(1, 2, 0), runs), None)
+def _decode(block: Any, ops: Ops, *inputs: Tensor, runs: tuple[Run, ...] = ()) -> Tensor:
+    cache, fields, pages, hidden, *rest = inputs
+    return block(ops, cache, Batch(fields.T, pages.permute(1, 2, 0), runs), None, hidden.clone(), *rest)
 
 
 def _prefill(*arguments: Any) -> Tensor:

@@ -1,5 +1,6 @@
 """The operations on a CPU, for any dtype and any quantized weight."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -53,7 +54,7 @@ class CpuOps(Ops):
         multiply, rows, features = self._matmuls.few_rows, x.shape[0], linear.matrix.rows
         if spec.residual is not None:
             return multiply(x, linear, spec.residual.contiguous(), "add", spec.norm)
-        if spec.gate and spec.gate != "gelu":
+        if spec.gate and spec.gate != "gelu" and spec.factor is None:
             return multiply(x, linear, x.new_empty(rows, features // 2), spec.gate, spec.norm)
         if spec.logits:
             return multiply(x, linear, x.new_empty(rows, features, dtype=torch.float32), "logits", spec.norm)
@@ -85,16 +86,20 @@ class CpuOps(Ops):
     # The decoder
 
     def rotate_and_cache(
-        self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
-    ) -> None:
+        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor | None, slots: Tensor | None
+    ) -> Tensor:
+        if cache is None or slots is None:
+            return super().rotate_and_cache(y, attention, table, cache, slots)
         if attention not in self._rotations:
             eps = attention.q_norm.eps if attention.q_norm else None
             kernel = RotateAndCache(*self._shape_of(attention), table.shape[1], eps)
-            self._rotations[attention] = self._compiler.function(kernel)
+            own = replace(kernel, kv_heads=0) if attention.layout == "q" else kernel
+            self._rotations[attention] = self._compiler.function(own)
         gains = (norm.weight.data_ptr() if norm else 0 for norm in (attention.q_norm, attention.k_norm))
-        table = table.contiguous()
+        qkv, table = self._as_qkv(y, attention), table.contiguous()
         places = (cache.data_ptr(), table.data_ptr(), slots.data_ptr())
         self._rotations[attention](get_num_threads(), qkv.data_ptr(), *gains, *places, qkv.shape[0])
+        return qkv
 
     def _shape_of(self, attention: Attention) -> tuple[str, int, int, int, int]:
         return self._kind, attention.heads, attention.kv_heads, attention.head_dim, PAGE_SIZE

@@ -21,9 +21,9 @@ from fastlook._ops.cuda_experts import Mixtures
 from fastlook._ops.cuda_matmul import Matmuls
 from fastlook._ops.experts import Mixture
 from fastlook._ops.types import (
+    AHEAD,
     LENGTHS,
     PAGE_SIZE,
-    SLOTS,
     Activation,
     Attention,
     Batch,
@@ -32,6 +32,7 @@ from fastlook._ops.types import (
     Linear,
     LinearSpec,
     Norm,
+    PostNorm,
 )
 from fastlook._quant.weight import Fp8Weight, Weight
 
@@ -129,7 +130,7 @@ class CudaOps(CudaAttention):
         if x.shape[2] % 4 or x.stride()[1:] != (x.shape[2], 1):
             super().rotate(x, table)
         else:
-            rowwise.rotate(self.launcher, x, table.contiguous())
+            rowwise.rotate(self.launcher, x, table.contiguous(), x, x.shape[1])
 
     def linear(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         matmuls, residual = self._matmuls, spec.residual
@@ -144,6 +145,17 @@ class CudaOps(CudaAttention):
             return residual.addmm_(x, dense.T)
         return self.epilogue(matmuls.many_rows(x, linear, spec.norm), spec)
 
+    def add_normed(self, residual: Tensor, post: PostNorm, *results: Tensor) -> Tensor:
+        if not all(map(_in_whole_octets, (residual, *results))):
+            return super().add_normed(residual, post, *results)
+        weights = [norm.weight for norm in (post.norm, *post.branches)]
+        rowwise.add_normed(self.launcher, residual, results, weights, post.norm.eps, post.scale)
+        return residual
+
+    def cap_logits(self, logits: Tensor, cap: float) -> Tensor:
+        for_each(self.launcher, "cap_logits", logits.numel(), logits, float(cap))
+        return logits
+
     # The decoder
 
     def accept(self, sampled: Tensor, drafts: Tensor) -> Tensor:
@@ -156,23 +168,25 @@ class CudaOps(CudaAttention):
         layout = fields, fields.stride(0), tables, len(tables), tables.stride(0), tables.stride(1)
         for_each(self.launcher, "rebase", len(moves), moves, accepted, *layout)
 
-    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
+    def embed(
+        self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
         if out is None:
             out = tokens.new_empty(len(tokens), table.shape[1], dtype=table.dtype)
-        for_each(self.launcher, "embed", out.numel() // 8, tokens, sampled, table, table.shape[1] // 8, out)
+        arguments = tokens, sampled, table, table.shape[1] // 8, float(scale), out
+        for_each(self.launcher, "embed", out.numel() // 8, *arguments)
         return out
 
     def rotate_and_cache(
-        self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
-    ) -> None:
-        rowwise.rotate(self.launcher, qkv, table, _head_norms(attention), slots, cache)
-
-    def rotate_gated(
-        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
+        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor | None, slots: Tensor | None
     ) -> Tensor:
-        qkv = y.new_empty(len(y), attention.heads + 2 * attention.kv_heads, attention.head_dim)
-        rowwise.rotate(self.launcher, qkv, table, _head_norms(attention), slots, cache, gated=y)
-        return qkv
+        heads, layout, out = attention.heads, attention.layout, y
+        if layout in ("qgkv", "qk"):
+            out = y.new_empty(len(y), heads + 2 * attention.kv_heads, attention.head_dim)
+        norms = [norm.weight if norm else None for norm in (attention.q_norm, attention.k_norm, attention.v_norm)]
+        eps = attention.q_norm.eps if attention.q_norm else 0
+        rowwise.rotate(self.launcher, y, table, out, heads, norms, eps, slots, cache)
+        return out
 
     def gate_heads(self, attended: Tensor, gates: Tensor) -> Tensor:
         attended = attended.contiguous()
@@ -186,10 +200,10 @@ class CudaOps(CudaAttention):
             shape, DeltaKernels(self.launcher, *shape)
         )
         out, page_table = x.new_empty(len(x), delta.heads * delta.head_dim), batch.pages[delta.group]
-        given, fields = Inputs(x, gates, delta.parameters, delta.eps, cache, out), batch.fields[LENGTHS:SLOTS]
+        given, fields = Inputs(x, gates, delta.parameters, delta.eps, cache, out), batch.fields[LENGTHS:AHEAD]
         if batch.short_rows:
             kernels.step(given, batch.short_rows, fields, page_table)
-        for first, rows, cached, table in batch.long_runs:  # up to a page's edge, whole pages, and the rest
+        for first, rows, cached, table, _ in batch.long_runs:  # up to a page's edge, whole pages, the rest
             start, stop = first + -cached % PAGE_SIZE, first + rows - (cached + rows) % PAGE_SIZE
             if start > first:
                 kernels.step(given.rows(first, start), start - first, fields[:, first:], page_table, True)
@@ -201,12 +215,18 @@ class CudaOps(CudaAttention):
         return out
 
     def mlp(
-        self, x: Tensor, gate_up: Linear[Matrix], down: Linear[Matrix], spec: LinearSpec, residual: Tensor
+        self,
+        x: Tensor,
+        gate_up: Linear[Matrix],
+        down: Linear[Matrix],
+        spec: LinearSpec,
+        residual: Tensor | None,
     ) -> Tensor:
         matmuls = self._matmuls
         if matmuls.fuses(x, gate_up) or not matmuls.runs_in_fp8(down.weight):
             return super().mlp(x, gate_up, down, spec, residual)
-        return residual.add_(matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate))
+        y = matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate)
+        return y if residual is None else residual.add_(y)
 
     def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
         return self._mixtures.run(self, x, mixture, norm, residual)
@@ -243,14 +263,9 @@ class CudaOps(CudaAttention):
         return self._taps[key]
 
 
-def _head_norms(attention: Attention) -> tuple[Tensor, Tensor, float] | None:
-    q_norm, k_norm = attention.q_norm, attention.k_norm
-    return (q_norm.weight, k_norm.weight, float(q_norm.eps)) if q_norm and k_norm else None
-
-
 def _turns_in_tiles(attention: Attention, table: Tensor) -> bool:
     """A tile holds 16 features, half a head apart. A head's norm would need all of it."""
-    return attention.q_norm is None and 2 * table.shape[1] == attention.head_dim
+    return attention.q_norm is None and attention.layout == "qkv" and 2 * table.shape[1] == attention.head_dim
 
 
 def _in_whole_octets(x: Tensor) -> bool:

@@ -45,12 +45,21 @@ class CudaAttention(Ops):
             self._paged_for(attention)(queries, cache, *fields, *scoring, batch.one_run, out)
 
     def attend_run(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        pages: Tensor,
+        run: Run,
+        ahead: Tensor | None,
+        out: Tensor,
     ) -> Tensor:
         if not flash.serves(self.launcher.card, attention.head_dim):
-            return super().attend_run(qkv, attention, cache, pages, run, out)
+            return super().attend_run(qkv, attention, cache, pages, run, ahead, out)
         queries, length = qkv[:, : attention.heads], run.cached + run.rows
-        flash.over_pages(self.launcher, queries, cache, pages, length, attention.window, attention.scale, out)
+        flash.over_pages(
+            self.launcher, queries, cache, pages, length, attention.window, attention.scale, ahead, out
+        )
         return out
 
     def _paged_for(self, attention: Attention) -> PagedAttention:

@@ -37,6 +37,8 @@ class Matmuls:
         rows, features, fusion = len(x), linear.weight.rows, Fusion()
         if spec.residual is not None:
             out, fusion = spec.residual, Fusion(Epilogue.ADD)
+        elif spec.gate and spec.factor is not None:
+            out, fusion = spec.factor.contiguous(), Fusion(Epilogue.MULTIPLY, spec.gate)
         elif spec.gate:
             out, fusion = x.new_empty(rows, features // 2), Fusion(Epilogue.GATE, spec.gate)
         elif spec.rotation:

@@ -22,6 +22,7 @@ from fastlook._ops.types import (
     Linear,
     LinearSpec,
     Norm,
+    PostNorm,
     Run,
 )
 from fastlook._parallel.group import Group
@@ -70,10 +71,10 @@ class Ops:
         return function(*arguments)
 
     def run_block(
-        self, block: Any, hidden: Tensor, table: Tensor, cache: Tensor, batch: Batch, wanted: Tensor | None
+        self, block: Any, cache: Tensor, batch: Batch, wanted: Tensor | None, *rows: Tensor
     ) -> Tensor:
-        """`run` for a block of the decoder."""
-        return block(self, hidden, table, cache, batch, wanted)
+        """`run` for a block of the decoder. Each of `rows` has the batch's rows."""
+        return block(self, cache, batch, wanted, *rows)
 
     def replay(self, name: Hashable, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """Marks work that depends only on `name` and `x`, and takes as long to launch as to run.
@@ -129,13 +130,24 @@ class Ops:
     def epilogue(self, y: Tensor, spec: LinearSpec) -> Tensor:
         """The step after a matmul, where that could not do it itself."""
         if spec.gate:
-            return self.gate(y, spec.gate)
+            return (
+                self.gate(y, spec.gate) if spec.factor is None else self.activate(y, spec.gate) * spec.factor
+            )
         if spec.rotation:
-            y = y.view(len(y), -1, spec.rotation.attention.head_dim)
-            self.rotate_and_cache(y, *spec.rotation)
-        elif spec.residual is not None:
+            return self.rotate_and_cache(y.view(len(y), -1, spec.rotation.attention.head_dim), *spec.rotation)
+        if spec.residual is not None:
             return spec.residual.add_(y)
         return y.float() if spec.logits else y
+
+    def add_normed(self, residual: Tensor, post: PostNorm, *results: Tensor) -> Tensor:
+        """May overwrite `residual`."""
+        result = torch.add(*map(self.rms_norm, results, post.branches)) if post.branches else results[0]
+        residual = residual.add_(self.rms_norm(result, post.norm))
+        return residual if post.scale is None else residual.mul_(post.scale)
+
+    def cap_logits(self, logits: Tensor, cap: float) -> Tensor:
+        """May overwrite them."""
+        return logits.div_(cap).tanh_().mul_(cap)
 
     # The decoder
 
@@ -157,23 +169,41 @@ class Ops:
         pages = batch.page_tables[:, batch.tables[rows], place // PAGE_SIZE]
         batch.fields[types.SLOTS :, rows] = pages * PAGE_SIZE + place % PAGE_SIZE
 
-    def embed(self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None) -> Tensor:
-        """A token of -1 - i stands for sampled[i], which the host has not seen yet."""
-        resolved = torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens)
-        return torch.index_select(table, 0, resolved.clamp(min=0), out=out)
+    def embed(
+        self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """A token of -1 - i stands for sampled[i], which the host has not seen yet. It is replaced."""
+        tokens.copy_(torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)], tokens).clamp(min=0))
+        rows = torch.index_select(table, 0, tokens, out=out)
+        return rows if scale == 1 else rows.mul_(scale)
 
     def merge_features(self, hidden: Tensor, rows: Tensor, features: Tensor) -> None:
         hidden.index_copy_(0, rows, features)
 
     def rotate_and_cache(
-        self, qkv: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
-    ) -> None:
+        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor | None, slots: Tensor | None
+    ) -> Tensor:
+        """From a projection's heads to queries, keys and values, in place if the layouts agree."""
+        qkv, heads = self._as_qkv(y, attention), attention.heads
+        keys = slice(heads, heads + attention.kv_heads)
+        for part, norm in (slice(heads), attention.q_norm), (keys, attention.k_norm):
+            if norm:
+                qkv[:, part] = self.rms_norm(qkv[:, part], norm)
+        self.rotate(qkv[:, : keys.stop], table)
+        if cache is not None and slots is not None and attention.layout != "q":
+            cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
+        return qkv
+
+    def _as_qkv(self, y: Tensor, attention: Attention) -> Tensor:
+        """With the values finished."""
         heads, kv_heads = attention.heads, attention.kv_heads
-        if attention.q_norm and attention.k_norm:
-            qkv[:, :heads] = self.rms_norm(qkv[:, :heads], attention.q_norm)
-            qkv[:, heads:-kv_heads] = self.rms_norm(qkv[:, heads:-kv_heads], attention.k_norm)
-        self.rotate(qkv[:, :-kv_heads], table)
-        cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
+        if attention.layout == "qgkv":
+            y = torch.cat((y[:, : 2 * heads : 2], y[:, 2 * heads :]), dim=1)
+        elif attention.layout == "qk":
+            y = torch.cat((y, y[:, heads:]), dim=1)
+        if attention.v_norm:
+            y[:, -kv_heads:] = self.rms_norm(y[:, -kv_heads:], attention.v_norm)
+        return y
 
     def attend(self, qkv: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
         """Causal attention over the cache, [rows, heads * head_dim]."""
@@ -182,7 +212,8 @@ class Ops:
             self.attend_paged(qkv[:short, : attention.heads], attention, cache, batch, out)
         for run in batch.long_runs:
             rows, pages = slice(run.first_row, run.first_row + run.rows), batch.pages[attention.group]
-            result = self.attend_run(qkv[rows], attention, cache, pages[run.table], run, out[rows])
+            ahead = batch.ahead[rows] if run.two_way and attention.two_way else None
+            result = self.attend_run(qkv[rows], attention, cache, pages[run.table], run, ahead, out[rows])
             if run.rows == len(out):
                 return result.flatten(1)
             out[rows] = result  # free if it is there already
@@ -195,27 +226,28 @@ class Ops:
         out[: len(queries)] = reference_attention.paged(queries, attention, cache, batch)
 
     def attend_run(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        pages: Tensor,
+        run: Run,
+        ahead: Tensor | None,
+        out: Tensor,
     ) -> Tensor:
         """The result may be written in `out`."""
-        if run.cached:
+        if run.cached or attention.layout == "q":
             first = max(run.cached + 1 - attention.window, 0) if attention.window else 0
             keys, values = reference_attention.gather(cache, pages, first, run.cached + run.rows)
         else:
             keys, values = qkv[:, attention.heads :].chunk(2, dim=1)
+        if ahead is not None:
+            return reference_attention.causal(qkv[:, : attention.heads], keys, values, attention, ahead)
         return self.attend_causal(qkv[:, : attention.heads], keys, values, attention)
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         """[tokens, heads, head_dim] each; the queries belong to the last keys."""
         return reference_attention.causal(queries, keys, values, attention)
-
-    def rotate_gated(
-        self, y: Tensor, attention: Attention, table: Tensor, cache: Tensor, slots: Tensor
-    ) -> Tensor:
-        """`rotate_and_cache` for a projection in which a gate follows each query. The result has no gates."""
-        qkv = torch.cat((y[:, : 2 * attention.heads : 2], y[:, 2 * attention.heads :]), dim=1)
-        self.rotate_and_cache(qkv, attention, table, cache, slots)
-        return qkv
 
     def gate_heads(self, attended: Tensor, gates: Tensor) -> Tensor:
         """Multiplies by the sigmoid of gates [rows, heads, head_dim]. May overwrite `attended`."""
@@ -228,7 +260,9 @@ class Ops:
     def scan_delta(self, delta: GatedDelta, piece: reference_delta.Piece) -> None:
         reference_delta.scan(delta, piece)
 
-    def mlp(self, x: Tensor, gate_up: Linear, down: Linear, spec: LinearSpec, residual: Tensor) -> Tensor:
+    def mlp(
+        self, x: Tensor, gate_up: Linear, down: Linear, spec: LinearSpec, residual: Tensor | None
+    ) -> Tensor:
         """`spec` holds the norm and the gate of `gate_up`."""
         return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
 

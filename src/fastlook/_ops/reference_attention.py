@@ -14,10 +14,11 @@ def gather(cache: Tensor, pages: Tensor, start: int, end: int) -> tuple[Tensor, 
     return keys, values
 
 
-def visible(lengths: Tensor, keys: int, window: int | None) -> Tensor:
+def visible(lengths: Tensor, keys: int, window: int | None, ahead: Tensor | None = None) -> Tensor:
     """bool [rows, keys]"""
     distance = lengths[:, None] - torch.arange(keys, device=lengths.device)
-    return (distance > 0) if window is None else (distance > 0) & (distance <= window)
+    is_near = distance > (0 if ahead is None else -ahead[:, None])
+    return is_near if window is None else is_near & (distance <= window)
 
 
 def paged(queries: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
@@ -32,13 +33,13 @@ def paged(queries: Tensor, attention: Attention, cache: Tensor, batch: Batch) ->
     return out.flatten(1, 2)
 
 
-def causal(queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
+def causal(
+    queries: Tensor, keys: Tensor, values: Tensor, attention: Attention, ahead: Tensor | None = None
+) -> Tensor:
     rows, length, window = queries.shape[0], keys.shape[0], attention.window
     mask = None
-    if rows != length or (window is not None and window < length):
-        mask = torch.ones(rows, length, dtype=torch.bool, device=queries.device).tril_(length - rows)
-        if window is not None:
-            mask.triu_(length - rows - window + 1)
+    if rows != length or (window is not None and window < length) or ahead is not None:
+        mask = visible(torch.arange(length - rows, length, device=queries.device) + 1, length, window, ahead)
     if queries.is_cuda:  # The memory-efficient kernel, the only one on old cards, wants equal head counts.
         keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastlook._ops.types import LENGTHS, PAGE_SIZE, SLOTS, Batch, GatedDelta
+from fastlook._ops.types import AHEAD, LENGTHS, PAGE_SIZE, Batch, GatedDelta
 
 
 class Piece(NamedTuple):
@@ -61,7 +61,7 @@ def gated_delta(
     inputs, gates = x[:, :channels].float(), gates.float()
     betas, decays = gates[:, :heads].sigmoid(), (rates * F.softplus(gates[:, heads:] + biases)).exp()
     answers, first = inputs.new_zeros(len(x), heads, dim), 0
-    for (cached, table), rows in groupby(batch.fields[LENGTHS:SLOTS].T.tolist(), lambda row: row[1:]):
+    for (cached, table), rows in groupby(batch.fields[LENGTHS:AHEAD].T.tolist(), lambda row: row[1:]):
         if not (count := sum(length > 0 for length, *_ in rows)):
             break
         pages = batch.pages[delta.group][table, : (cached + count - 1) // PAGE_SIZE + 1].tolist()

@@ -10,8 +10,11 @@ from typing_extensions import TypeVar
 PAGE_SIZE = 16
 NO_DRAFT = -2  # not -1, which a sampler gives for logits that are not finite
 # The rows of `Batch.fields`. Each cache group has its own row of slots.
-TOKENS, POSITIONS, LENGTHS, CACHED, TABLES, SLOTS = 0, slice(1, 4), 4, 5, 6, 7
+TOKENS, POSITIONS, LENGTHS, CACHED, TABLES, AHEAD, SLOTS = 0, slice(1, 4), 4, 5, 6, 7, 8
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+# The heads that a projection yields. In "qgkv" a gate follows each query, in "qk" the values are the keys
+# before their norm and rotation, and "q" is for a layer that reads another's cache.
+Layout = Literal["qkv", "qgkv", "qk", "q"]
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 W = TypeVar("W", default=Any)
 
@@ -56,6 +59,9 @@ class Attention:
     q_norm: Norm | None = None
     k_norm: Norm | None = None
     group: int = 0  # which of a batch's page tables it uses
+    v_norm: Norm | None = None
+    layout: Layout = "qkv"
+    two_way: bool = False  # whether a picture's rows see all of the picture
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +103,20 @@ class Rotation(NamedTuple):
     slots: Tensor
 
 
+class PostNorm(NamedTuple):
+    """How a result joins the residual stream: (residual + norm(result)) * scale."""
+
+    norm: Norm
+    scale: Tensor | None = None  # of one element
+    branches: tuple[Norm, ...] = ()  # if there are two results, each is normed, and then they are added up
+
+
 class LinearSpec(NamedTuple):
     """What is fused with a matmul: a norm before it, and at most one of the other steps after it."""
 
     norm: Norm | None = None
     gate: Activation | None = None  # the first half of the result, activated, multiplies the second
+    factor: Tensor | None = None  # stands for that second half, and may be overwritten
     residual: Tensor | None = None  # is added, and may be overwritten
     rotation: Rotation | None = None  # the result is then [rows, heads + 2 * kv_heads, head_dim]
     logits: bool = False  # the result is float32
@@ -114,6 +129,10 @@ class Run(NamedTuple):
     rows: int
     cached: int  # the sequence's tokens before these
     table: int  # its row of the page tables
+    two_way: bool = False  # whether any of them sees later ones
+
+    def is_long(self, short_run: int) -> bool:
+        return self.rows > short_run or self.two_way
 
 
 class Batch:
@@ -135,5 +154,12 @@ class Batch:
         self.lengths = fields[LENGTHS]  # keys that the row sees, its own included
         self.cached = fields[CACHED]  # how many of those were written by earlier steps
         self.tables = fields[TABLES]  # the row's sequence, as a row of the page tables
+        self.ahead = fields[AHEAD]  # later keys that it sees too, in a two-way layer
         self.slots = fields[SLOTS:].unbind()  # by group, where the row's key goes: page * PAGE_SIZE + offset
         self.pages = page_tables.unbind()
+
+    def select(self, rows: Tensor) -> "Batch":
+        """Some rows, each a run of its own, for layers that only read the cache."""
+        fields = self.fields.index_select(1, rows)
+        fields[CACHED] = fields[LENGTHS] - 1
+        return Batch(fields, self.page_tables)

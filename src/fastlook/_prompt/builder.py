@@ -88,6 +88,8 @@ class PromptBuilder:
             )
         if options.get(SWITCH) is False:
             text = self.thinking.closed(text)
+        if self._vision and self._vision.framed:
+            text = text.replace(self._vision.placeholder, self._vision.framed)
         self._refuse_if_huge(text)
         ids = self._encoder.encode(text, add_start=raw or self._template_needs_start)
         if not ids:

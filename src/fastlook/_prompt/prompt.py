@@ -43,6 +43,8 @@ class Prompt:
     token_ids: list[int]  # placeholders already expanded
     media: tuple[MediaItem, ...]
     positions: NDArray[np.int32]  # rotary positions [3, len(token_ids)]
+    two_way: bool = False  # see `Vision`
+    blank_token: int = 0
 
     def text_ids(self) -> list[int]:
         """The tokens that no features replace."""
@@ -72,7 +74,8 @@ def assemble(vision: Vision | None, token_ids: list[int], images: list[MediaItem
     if vision is None:
         return Prompt(token_ids, (), plain_positions(len(token_ids)))
     starts = [(image.start, image.plan) for image in images]
-    return Prompt(token_ids, tuple(images), vision.positions(len(token_ids), starts))
+    positions = vision.positions(len(token_ids), starts)
+    return Prompt(token_ids, tuple(images), positions, vision.two_way_rows > 0, vision.blank_token)
 
 
 def translate(prompt: Prompt, reader: Family) -> Prompt:

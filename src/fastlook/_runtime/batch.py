@@ -1,6 +1,7 @@
 """The one place that describes a step to the device."""
 
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,18 @@ from torch import Tensor
 
 from fastlook._models.decoder import DeepFeatures
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import CACHED, LENGTHS, PAGE_SIZE, POSITIONS, SLOTS, TABLES, TOKENS, Batch, Run
+from fastlook._ops.types import (
+    AHEAD,
+    CACHED,
+    LENGTHS,
+    PAGE_SIZE,
+    POSITIONS,
+    SLOTS,
+    TABLES,
+    TOKENS,
+    Batch,
+    Run,
+)
 from fastlook._runtime.sequence import Sequence
 from fastlook._scheduling.scheduler import Chunk
 
@@ -30,6 +42,23 @@ class Shape(NamedTuple):
         return Batch(fields, page_tables[..., : self.table_width], self.long_runs, self.one_run)
 
 
+def two_way_spans(sequence: Sequence, start: int, stop: int) -> list[slice]:
+    return [span for span in sequence.two_way if start < span.stop and span.start < stop]
+
+
+def lay_out(chunks: list[Chunk[Sequence]], short_run: int) -> tuple[list[Chunk[Sequence]], list[Run]]:
+    """Puts short runs first."""
+    runs = [
+        Run(0, rows, cached, each.table, bool(each.two_way and two_way_spans(each, cached, cached + rows)))
+        for each, cached, rows, *_ in chunks
+    ]
+    order = sorted(range(len(runs)), key=lambda at: runs[at].is_long(short_run))
+    firsts = accumulate((runs[at].rows for at in order), initial=0)
+    return [chunks[at] for at in order], [
+        Run(first, *runs[at][1:]) for at, first in zip(order, firsts, strict=False)
+    ]
+
+
 def pack(chunks: Iterable[Chunk[Sequence]], rows: int, groups: int) -> np.ndarray:
     """`Batch.fields`. Rows past the chunks are padding."""
     packed = np.zeros((SLOTS + groups, rows), np.int32)
@@ -43,7 +72,7 @@ def pack(chunks: Iterable[Chunk[Sequence]], rows: int, groups: int) -> np.ndarra
             for at, token in enumerate(tokens, cached):
                 positions = (at + sequence.position_shift,) * 3
                 slots = [pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for pages in sequence.pages]
-                packed[:, row + at - cached] = token, *positions, at + 1, cached, sequence.table, *slots
+                packed[:, row + at - cached] = token, *positions, at + 1, cached, sequence.table, 0, *slots
         else:
             _pack_run(packed[:, row : row + count], sequence, cached, tokens)
         row += count
@@ -55,11 +84,15 @@ def _pack_run(out: np.ndarray, sequence: Sequence, cached: int, tokens: list[int
     places = np.arange(cached, end)
     in_prompt = max(sequence.prompt_length - cached, 0)
     # Features replace a media item's rows, whose numbers are not tokens.
-    out[TOKENS] = [token if token > 0 else 0 for token in tokens[:in_prompt]] + tokens[in_prompt:]
+    blank = sequence.prompt.blank_token
+    out[TOKENS] = [token if token >= 0 else blank for token in tokens[:in_prompt]] + tokens[in_prompt:]
     from_prompt = sequence.prompt.positions[:, cached:end]
     out[POSITIONS] = places + sequence.position_shift
     out[POSITIONS, : from_prompt.shape[1]] = from_prompt
     out[LENGTHS], out[CACHED], out[TABLES] = places + 1, cached, sequence.table
+    for span in two_way_spans(sequence, cached, end):
+        rows = slice(max(span.start - cached, 0), span.stop - cached)
+        out[AHEAD, rows] = span.stop - 1 - places[rows]
     for slots, pages in zip(out[SLOTS:], sequence.pages, strict=True):
         slots[:] = np.array(pages)[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
 

@@ -19,24 +19,25 @@ TableUpdate = tuple[int, int, int, list[int]]  # a group, a row of its table, a 
 
 class Cache:
     def __init__(self, config: DecoderConfig, plan: MemoryPlan, ops: Ops) -> None:
-        self._ops, self._groups = ops, config.groups
-        self._specs = [block.mixer.cache for block in config.blocks]
+        specs, count = [block.mixer.cache for block in config.blocks], config.caching_blocks
+        self._ops, self._groups, self._specs = ops, config.groups[:count], specs[:count]
+        owners = {spec: index for index, spec in enumerate(self._specs)}
+        self._shared = [owners[spec] for spec in specs[count:]]
         self._bytes = [
             math.prod(spec.page_shape) * (spec.dtype or ops.dtype).itemsize for spec in self._specs
         ]
         self.pages = list(plan.first_pages)
-        self.moves = plan.first_pages == plan.max_pages or not has_virtual_memory(
-            ops.device
-        )  # when it is resized
+        # Whether a resize changes its addresses.
+        self.moves = plan.first_pages == plan.max_pages or not has_virtual_memory(ops.device)
         self._buffers: list[VirtualBuffer] = []
-        self.layers: list[Tensor] = []
+        self._layers: list[Tensor] = []
         for spec, size, group in zip(self._specs, self._bytes, self._groups, strict=True):
             if self.moves:
-                self.layers.append(self._allocate(self.pages[group], spec))
+                self._layers.append(self._allocate(self.pages[group], spec))
             else:
                 self._buffers.append(buffer := VirtualBuffer(plan.max_pages[group] * size, ops.device))
                 buffer.resize(self.pages[group] * size)
-                self.layers.append(
+                self._layers.append(
                     torch.as_tensor(buffer, device=ops.device)
                     .view(spec.dtype or ops.dtype)
                     .view(-1, *spec.page_shape)
@@ -44,6 +45,11 @@ class Cache:
         table_shape = (len(self.pages), plan.max_running, -(-plan.context // PAGE_SIZE))
         self.page_tables = torch.zeros(table_shape, dtype=torch.int32, device=ops.device)
         self._recorded: dict[tuple[int, int], tuple[list[int], int]] = {}
+
+    @property
+    def layers(self) -> list[Tensor]:
+        """By block."""
+        return self._layers + [self._layers[owner] for owner in self._shared]
 
     def resize(self, group: int, pages: int) -> None:
         """If memory runs out, it stays as it was."""
@@ -85,8 +91,8 @@ class Cache:
         for index in (index for index, own in enumerate(self._groups) if own == group):
             if not self.moves:
                 self._buffers[index].resize(pages * self._bytes[index])
-            elif len(self.layers[index]) != pages:
+            elif len(self._layers[index]) != pages:
                 moved, kept = self._allocate(pages, self._specs[index]), min(pages, self.pages[group])
-                moved[:kept] = self.layers[index][:kept]
-                self.layers[index] = moved
+                moved[:kept] = self._layers[index][:kept]
+                self._layers[index] = moved
                 release_unused(self._ops.device)

@@ -51,23 +51,27 @@ class _Needs:
     itemsize: int
     scheme: Scheme | None
     embedding_on_host: bool = False
+    rounds_head: bool = False  # to int8, in an int4 model
 
     @cached_property
     def weights(self) -> int:
         config, vision = self.family.decoder, self.family.vision
-        tables = (
-            config.vocab_size
-            * config.hidden_size
-            * self.itemsize
-            * (1 if config.tied_head or self.embedding_on_host else 2)
-        )
+        table = config.vocab_size * config.hidden_size
+        is_rounded = self.rounds_head and self.scheme is not None and self.scheme.kind == "int4"
+        is_apart = not self.embedding_on_host and (is_rounded or not config.tied_head)
+        tokens, width = config.per_layer_shape
+        per_layer = len(config.blocks) * width * (config.hidden_size + tokens * (not self.embedding_on_host))
+        tables = table * (1 if is_rounded else self.itemsize) + (is_apart * table + per_layer) * self.itemsize
         tower = vision.weight_bytes(self.itemsize) if vision else 0
         unpacked = max(map(math.prod, config.matrices)) * self.itemsize if self.scheme else 0
         return config.packed_bytes(self.itemsize, self.scheme) + unpacked + tables + tower
 
+    def longest_chunk(self, chunk_rows: int) -> int:
+        return max(chunk_rows, self.family.vision.two_way_rows if self.family.vision else 0)
+
     def pages(self, chunk_rows: int, context: int) -> list[int]:
         """What one sequence holds of each cache group, and the reserved page."""
-        pages = []
+        pages, chunk_rows = [], chunk_rows and self.longest_chunk(chunk_rows)
         for window, sparse in self.family.decoder.reaches:
             span = min(window + chunk_rows + 3 * PAGE_SIZE, context) if window else context
             pages.append(
@@ -91,7 +95,8 @@ class _Needs:
         )
         inner = max(features for features, _ in config.matrices)
         inner = max([inner, *(each.working_width(config.hidden_size) for each in config.experts)])
-        step = chunk_rows * (
+        inner += 3 * len(config.blocks) * config.per_layer_shape[1]
+        step = self.longest_chunk(chunk_rows) * (
             (2 * config.hidden_size + inner) * self.itemsize + (self.scheme == Scheme("fp8")) * inner // 2
         )
         step += context * keys * self.itemsize // PAGE_SIZE  # gathered keys
@@ -147,12 +152,13 @@ def plan_memory(
     chunk_sizes: tuple[int, ...],
     fill: bool,
     reads_host_memory: bool,
+    rounds_head: bool = False,
     replays: bool = False,
     on_cpu: bool = False,
     max_running: int | None = None,
 ) -> MemoryPlan:
     """Takes the largest chunk that leaves room for the context. `fill` gives the cache its full size now."""
-    needs, budget = _Needs(family, itemsize, scheme), allowed - overhead
+    needs, budget = _Needs(family, itemsize, scheme, rounds_head=rounds_head), allowed - overhead
     least = context or min(_USEFUL_CONTEXT, family.decoder.max_positions)
     if reads_host_memory and (scheme or needs.total(chunk_sizes[-1], least) > budget):
         needs = replace(needs, embedding_on_host=True)  # memory matters, and a step reads few of its rows

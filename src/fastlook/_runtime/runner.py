@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from itertools import accumulate, product
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -78,12 +78,7 @@ class Runner:
     def forward(self, chunks: list[Chunk[Sequence]]) -> tuple[Tensor | None, list[Sequence]]:
         """Launches a step. Returns logits, and the sequence that each of their rows belongs to."""
         ops = self.ops
-        chunks = sorted(chunks, key=lambda chunk: chunk.rows > ops.short_run)
-        firsts = accumulate((chunk.rows for chunk in chunks), initial=0)
-        runs = [
-            Run(at, each.rows, each.cached, each.sequence.table)
-            for at, each in zip(firsts, chunks, strict=False)
-        ]
+        chunks, runs = batch.lay_out(chunks, ops.short_run)
         placed = batch.take_features(chunks, runs, ops)
         if updates := [update for chunk in chunks for update in self.cache.new_pages(chunk.sequence)]:
             self._on_every_rank("_record_pages", updates)
@@ -102,9 +97,7 @@ class Runner:
         if moves := batch.moves(chunks, runs):
             moved = shape.batch(fields, self.cache.page_tables)
             ops.rebase(moved, ops.write(np.array(moves, np.int32)), self._sampled[1])
-        hidden = ops.embed(
-            fields[TOKENS], self._sampled[0], decoder.embedding, captured and captured.inputs[0]
-        )
+        hidden = decoder.embed(fields[TOKENS], self._sampled[0], captured and captured.inputs[0])
         if placed:
             ops.merge_features(hidden, placed.rows, placed.features[0])
         del placed
@@ -178,9 +171,8 @@ class Runner:
     def _step(
         self, values: Any, hidden: Tensor, fields: Tensor, wanted: Tensor | None = None, *deep: Tensor
     ) -> Tensor:
-        shape = Shape(*values)._replace(
-            long_runs=tuple(Run(*run) for run in values[-1])
-        )  # other ranks get lists
+        long_runs = tuple(Run(*run) for run in values[-1])  # other ranks get lists
+        shape = Shape(*values)._replace(long_runs=long_runs)
         decoder, added = self.decoders[shape.decoder], DeepFeatures(*deep) if deep else None
 
         def run(hidden: Tensor, fields: Tensor) -> Tensor:
@@ -194,7 +186,7 @@ class Runner:
 
     def _shape(self, runs: list[Run], decoder: int, may_graph: bool) -> Shape:
         rows, whole = runs[-1].first_row + runs[-1].rows, self.cache.page_tables.shape[2]
-        long_runs = tuple(run for run in runs if run.rows > self.ops.short_run)
+        long_runs = tuple(run for run in runs if run.is_long(self.ops.short_run))
         pages = whole
         if self.ops.reads_whole_page_table:
             pages = -(-max(run.cached + run.rows for run in runs) // PAGE_SIZE)
@@ -232,9 +224,11 @@ class Runner:
         """Runs pictures of these widths, heights and tokens, and each distinct block on padding rows."""
         for picture in pictures:
             self._encode_blanks(*picture)
-        for decoder, rows in product(self.decoders, row_counts):
+        two_way = bool(self.family.vision and self.family.vision.two_way_rows)
+        cases = [(rows, False) for rows in row_counts] + [(max(row_counts), True)] * two_way
+        for decoder, (rows, two_way) in product(self.decoders, cases):
             is_batch = rows == 4  # one will do; the other sizes of a lone run have kernels of their own
-            long_runs = (Run(0, rows, 0, 0),) if rows > self.ops.short_run and not is_batch else ()
+            long_runs = (Run(0, rows, 0, 0, two_way),) if rows > self.ops.short_run and not is_batch else ()
             hidden, fields = self._padding(rows)
             if self.media and long_runs:
                 self.ops.merge_features(

@@ -30,6 +30,8 @@ class Sequence(Progress):
         super().__init__(
             tokens=_cache_identity(prompt), limit=len(prompt.token_ids) + max_tokens, media=prompt.media
         )
+        if prompt.two_way:
+            self.two_way = tuple(span for item in prompt.media for span in item.spans)
         self.prompt = prompt
         self.sampling = sampling
         self.grammar = grammar

@@ -24,6 +24,7 @@ class Progress:
         default_factory=dict
     )  # by key, of items that its prefill has not passed
     cuts: tuple[int, ...] = ()  # places that no chunk may cross
+    two_way: tuple[slice, ...] = ()  # rows that see one another, so that no chunk may end among them
     shares_prefix: bool = True
     prompt_length: int = 0
     # For each launched step whose tokens the host has not seen, oldest first, the draft that it verifies.
@@ -129,7 +130,9 @@ class Scheduler(Generic[S]):
         for sequence in self.running:
             self._publish(sequence)
         index = 0
-        while budget and (index < len(self.running) or (self.preemptions == preemptions and self._admit())):
+        while budget > 0 and (
+            index < len(self.running) or (self.preemptions == preemptions and self._admit())
+        ):
             sequence = self.running[index]
             index += 1
             if sequence.length >= sequence.limit or not self._is_encoded(sequence, sequence.computed):
@@ -139,7 +142,10 @@ class Scheduler(Generic[S]):
             draft = draft[: min(most, sequence.limit - sequence.length) - 1]
             cuts = (cut for cut in sequence.cuts if cut > sequence.computed)
             end = min(sequence.length + len(draft), sequence.computed + most, *cuts)
-            if self._make_room(sequence, end, len(draft)):
+            if span := next((span for span in sequence.two_way if span.start < end < span.stop), None):
+                overdraws = span.start <= sequence.computed and 2 * budget > self._chunk_rows
+                end = span.stop if overdraws else span.start
+            if end > sequence.computed and self._make_room(sequence, end, len(draft)):
                 chunks.append(self._advance(sequence, end, draft))
                 budget -= chunks[-1].rows
         return chunks

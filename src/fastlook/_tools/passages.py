@@ -11,7 +11,8 @@ from torch import Tensor
 from fastlook._errors import GenerationError
 from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.family import finish
-from fastlook._ops.types import PAGE_SIZE, SLOTS, TOKENS, Run
+from fastlook._models.layers.cache_specs import CacheSpec
+from fastlook._ops.types import AHEAD, PAGE_SIZE, SLOTS, TOKENS, Run
 from fastlook._prompt.prompt import Prompt
 from fastlook._runtime import batch
 from fastlook._runtime.runner import Runner
@@ -27,30 +28,31 @@ class Passage:
     hidden: Tensor  # [rows, hidden]: the prompt, and the answer but for its last token
     fields: Tensor  # of a batch that holds it alone, on pages numbered from 1
     deep: DeepFeatures | None
+    per_layer: Tensor | None
+    caches: dict[CacheSpec, Tensor] | None  # what blocks left, if later ones read it
 
 
 def embed_passage(runner: Runner, prompt: Prompt, answer: abc.Sequence[int]) -> Passage:
     """The runner must be idle."""
-    sequence, groups, embedding = (
-        Sequence(prompt, Sampling(), 0),
-        len(runner.cache.pages),
-        runner.decoder.embedding,
-    )
+    sequence, groups, decoder = Sequence(prompt, Sampling(), 0), len(runner.cache.pages), runner.decoder
     sequence.tokens += answer[:-1]
     rows = len(sequence.tokens)
     sequence.table, sequence.pages = 0, [list(range(1, -(-rows // PAGE_SIZE) + 1))] * groups
     chunks = [Chunk(sequence, 0, rows, False)]
     fields = torch.from_numpy(batch.pack(chunks, rows, groups))
-    hidden = embedding[fields[TOKENS].to(embedding.device)].cpu()
+    tokens = fields[TOKENS].to(runner.ops.device)
+    hidden, deep = decoder.embed(tokens, tokens), None
     for item in prompt.media:
         assert runner.media
-        sequence.features[item.key] = finish(runner.media.encode([(item.data, item.plan)]))[0].cpu()
+        sequence.features[item.key] = finish(runner.media.encode([(item.data, item.plan)]))[0]
     if placed := batch.take_features(chunks, [Run(0, rows, 0, 0)], runner.ops):
-        hidden[placed.rows.cpu()] = placed.features[0]
-    deep = (
-        DeepFeatures(placed.rows.cpu(), placed.features[1:]) if placed and len(placed.features) > 1 else None
-    )
-    return Passage(hidden, fields, deep)
+        hidden[placed.rows] = placed.features[0]
+        deep = (
+            DeepFeatures(placed.rows.cpu(), placed.features[1:].cpu()) if len(placed.features) > 1 else None
+        )
+    per_layer = decoder.per_layer(runner.ops, tokens, hidden).cpu() if decoder.per_layer else None
+    shares = decoder.config.caching_blocks < len(decoder.blocks)
+    return Passage(hidden.cpu(), fields, deep, per_layer, {} if shares else None)
 
 
 def run_passage(decoder: Decoder, passage: Passage, first_layer: int = 0) -> Tensor:
@@ -58,20 +60,26 @@ def run_passage(decoder: Decoder, passage: Passage, first_layer: int = 0) -> Ten
     config, device, rows = decoder.config, decoder.ops.device, len(passage.hidden)
     pages = -(-rows // PAGE_SIZE)
     tables = torch.arange(1, pages + 1, dtype=torch.int32, device=device).repeat(len(config.reaches), 1, 1)
-    described = batch.Shape(rows, pages, long_runs=(Run(0, rows, 0, 0),)).batch(
-        passage.fields[: SLOTS + len(tables)].to(device), tables
-    )
+    described = batch.Shape(
+        rows, pages, long_runs=(Run(0, rows, 0, 0, bool(passage.fields[AHEAD].any())),)
+    ).batch(passage.fields[: SLOTS + len(tables)].to(device), tables)
     hidden = passage.hidden.to(device, copy=True)
-    # No later step reads the keys, so each block may write over those of the one before.
+    # Only the last keys of each kind are read again, so a block may write over those of the one before.
     specs = [block.mixer.cache for block in config.blocks]
     caches = {spec: hidden.new_zeros((pages + 1, *spec.page_shape), dtype=spec.dtype) for spec in set(specs)}
-    deep = passage.deep
+    caches |= {spec: kept.to(device) for spec, kept in (passage.caches or {}).items() if spec in caches}
+    deep, per_layer = passage.deep, passage.per_layer
     if deep is not None:
         places, features = deep.rows.to(device), deep.features.to(device)
         if 0 < first_layer <= len(features):  # the decoder adds them only between its own blocks
             hidden.index_add_(0, places, features[first_layer - 1])
         deep = DeepFeatures(places, features[first_layer:])
-    return decoder.forward(hidden, described, [caches[spec] for spec in specs], deep)
+    if per_layer is not None:
+        per_layer = per_layer[first_layer:][: len(specs)].to(device, copy=True)
+    hidden = decoder.forward(hidden, described, [caches[spec] for spec in specs], deep, per_layer=per_layer)
+    if passage.caches is not None and len(specs) == 1:
+        passage.caches[specs[0]] = caches[specs[0]].cpu()
+    return hidden
 
 
 @contextmanager

@@ -9,7 +9,7 @@ INLINE Offset begin_thread() {
 
 // These two stand in for the copy engine, which takes longer to start than a few words take to move.
 struct Words {
-  int at[512];
+  int at[640];
 };
 extern "C" __global__ void write_words(Offset count, int* out, const __grid_constant__ Words words) {
   const Offset i = begin_thread();
@@ -32,7 +32,7 @@ extern "C" __global__ void accept(Offset count, const int* sampled, const int* d
 // Does not signal: attention reads lengths before its wait, so nothing may start until this has ended.
 extern "C" __global__ void rebase(Offset count, const int* moves, const int* accepted, int* fields, int field_stride,
                                   const int* page_tables, int groups, int group_stride, int table_stride) {
-  enum { TOKENS, POSITIONS, LENGTHS = 4, CACHED, TABLES, SLOTS };  // as in types.py
+  enum { TOKENS, POSITIONS, LENGTHS = 4, CACHED, TABLES, AHEAD, SLOTS };  // as in types.py
   wait_for_earlier_kernels();
   const Offset i = (Offset)blockIdx.x * blockDim.x + threadIdx.x;
   if (i >= count) return;
@@ -46,11 +46,20 @@ extern "C" __global__ void rebase(Offset count, const int* moves, const int* acc
   __threadfence();
 }
 
-extern "C" __global__ void embed(Offset count, const int* tokens, const int* sampled, const uint4* table, int octets, uint4* out) {
+extern "C" __global__ void embed(Offset count, int* tokens, const int* sampled, const uint4* table, int octets, float scale, uint4* out) {
   const Offset i = begin_thread();
   if (i >= count) return;
-  const int token = tokens[i / octets];
-  out[i] = table[(Offset)max(token < 0 ? sampled[-1 - token] : token, 0) * octets + i % octets];
+  int token = tokens[i / octets];
+  if (token < 0) tokens[i / octets] = token = max(sampled[-1 - token], 0);  // others may read either value
+  Eight values = Eight::of(table[(Offset)token * octets + i % octets]);
+#pragma unroll
+  for (int j = 0; j < 8; j++) values.at[j] *= scale;
+  out[i] = values.packed();
+}
+
+extern "C" __global__ void cap_logits(Offset count, float* logits, float cap) {
+  const Offset i = begin_thread();
+  if (i < count) logits[i] = cap * tanhf(logits[i] / cap);
 }
 
 extern "C" __global__ void rotary_table(Offset count, const int* positions, int axis_stride, const float* frequencies,

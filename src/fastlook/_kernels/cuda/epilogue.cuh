@@ -3,7 +3,7 @@
 #pragma once
 #include <weights.cuh>
 
-enum { STORE, ADD, GATE, ROTATE_AND_CACHE, LOGITS };
+enum { STORE, ADD, GATE, ROTATE_AND_CACHE, LOGITS, MULTIPLY };
 
 constexpr int PARTNER = EPILOGUE == GATE ? N / 2 : EPILOGUE == ROTATE_AND_CACHE ? HEAD_DIM / 2 : 8;  // features apart
 
@@ -22,7 +22,7 @@ struct Output {
     const int partner = has_partner ? feature + PARTNER : feature;
     if (FORMAT == FP8) scale = {row_scales[feature], row_scales[partner]};
     if (BIAS) biases[0] = bias[feature], biases[1] = bias[partner];
-    if (EPILOGUE == ADD) residuals[0] = residual[row * N + feature], residuals[1] = residual[row * N + partner];
+    if (EPILOGUE == ADD || EPILOGUE == MULTIPLY) residuals[0] = residual[row * N + feature], residuals[1] = residual[row * N + partner];
     if (EPILOGUE == ROTATE_AND_CACHE) {
       if (feature < (HEADS + KV_HEADS) * HEAD_DIM) turn = table[row * PARTNER + feature % HEAD_DIM];
       slot = slots[row];
@@ -31,7 +31,8 @@ struct Output {
 
   INLINE void store(float2 sum, void* out, Element* cache) const {
     auto addend = [&](int i) { return (BIAS ? to_float(biases[i]) : -0.0f) + (EPILOGUE == ADD ? to_float(residuals[i]) : -0.0f); };
-    const float a = sum.x * scale.x + addend(0), b = sum.y * scale.y + addend(1);
+    float a = sum.x * scale.x + addend(0), b = sum.y * scale.y + addend(1);
+    if (EPILOGUE == MULTIPLY) a = activated<ACTIVATION>(a) * to_float(residuals[0]), b = activated<ACTIVATION>(b) * to_float(residuals[1]);
     if (EPILOGUE == GATE) {
       ((Element*)out)[row * PARTNER + feature] = to_element(activated<ACTIVATION>(a) * b);
     } else if (EPILOGUE == LOGITS) {

@@ -2,13 +2,14 @@
 //
 // A block serves one head, and walks the keys while the next tile of them loads.
 // Two blocks of narrow heads share a multiprocessor, so one's softmax runs under the other's products.
-// Constants, beside those of flash_tiles.cuh: HEADS, PAGED, WINDOW (0 for none).
+// Constants, beside those of flash_tiles.cuh: HEADS, PAGED, WINDOW (0 for none);
+// TWO_WAY, whether each row also sees as many later keys as `later` says.
 #include <flash_tiles.cuh>
 
 // The queries are the last `rows` of `length` keys. Without PAGED, blockIdx.z picks `rows` rows of all three.
 extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM <= 128 ? 2 : 1) flash(
     const Element* queries, const Element* keys, const Element* values, int stride, const int* pages,
-    int rows, int length, float scale_log2, Element* out) {
+    int rows, int length, float scale_log2, Element* out, const int* later) {
   DYNAMIC_SHARED(memory);
   Shared& shared = Shared::within(memory);
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -16,9 +17,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM <= 128 ? 2 : 1) f
   const int first_query = (gridDim.y - 1 - blockIdx.y) * QUERIES;  // the longest blocks start first
   const int ahead = length - rows, first_row = PAGED ? 0 : blockIdx.z * rows;
   const int first_key = start_of_window(ahead + first_query, WINDOW);
-  const int end_key = PAGED ? min(ahead + first_query + QUERIES, length) : length;
   signal_next_kernel();
   wait_for_earlier_kernels();
+  auto later_of = [&](int row) { return TWO_WAY ? later[min(row, rows - 1)] : 0; };
+  auto end_of = [&](int row) { return min(ahead + row + 1 + later_of(row), length); };  // it never falls from row to row
+  const int end_key = PAGED ? end_of(first_query + QUERIES - 1) : length;
 
   auto row_of = [&](const Element* matrix, int row) { return matrix + (Offset)(first_row + min(row, rows - 1)) * stride + head * HEAD_DIM; };
   auto page_at = [&](int key) { return PAGED ? pages[min(key + 8 * warp, length - 1) / PAGE_SIZE] : 0; };
@@ -38,6 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM <= 128 ? 2 : 1) f
   int next_page = page_at(first_key + KEYS);
 
   const int group_query = first_query + warp / 4 * 64, warp_query = first_query + warp * 16;
+  const int group_end = end_of(group_query + 63), beyond[2] = {later_of(warp_query + lane / 4), later_of(warp_query + lane / 4 + 8)};
   Totals totals;
 #pragma unroll 1
   for (int key = first_key, stage = 0; key < end_key; key += KEYS, stage ^= STAGES - 1) {
@@ -47,12 +51,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, HEAD_DIM <= 128 ? 2 : 1) f
     __syncthreads();
     if (STAGES == 2 && key + KEYS < end_key) fetch_keys(key + KEYS, next_page, stage ^ 1);
     next_page = page_at(key + STAGES * KEYS);
-    if (group_query >= rows || (PAGED && key >= ahead + group_query + 64)) continue;
+    if (group_query >= rows || (PAGED && key >= group_end)) continue;
 
     Scores scores = {};  // left unset, they would hold registers around the whole loop
     score(scores, shared.queries[warp / 4], shared.keys[stage]);
     const int nearest = PAGED ? ahead + warp_query + 1 - key : length - key;
-    if (nearest < KEYS || (WINDOW && nearest + 15 > WINDOW)) mask(scores, WINDOW, [&](int row) { return nearest + (PAGED ? row : 0); });
+    if (nearest < KEYS || (WINDOW && nearest + 15 > WINDOW)) mask(scores, WINDOW, [&](int row) { return nearest + (PAGED ? row : 0); }, beyond);
     totals.add(scores, scale_log2, shared.values[stage]);
   }
 

@@ -59,13 +59,14 @@ INLINE void score(Scores& scores, const Tile& queries, const Tile& keys) {
 }
 
 // `seen(row)` counts the keys, from this tile's first, that one of the warp's 16 rows may look back on.
+// The lane's two rows see `beyond` more.
 template <class Seen>
-INLINE void mask(Scores& scores, int window, Seen seen) {
+INLINE void mask(Scores& scores, int window, Seen seen, const int (&beyond)[2] = {0, 0}) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int i = 0; i < KEYS / 2; i++) {
     const int distance = seen(lane / 4 + i % 4 / 2 * 8) - (i / 4 * 8 + lane % 4 * 2 + i % 2);
-    if (distance <= 0 || (window && distance > window)) scores[i / 4][i % 4] = __uint_as_float(0xff800000);
+    if (distance <= -beyond[i % 4 / 2] || (window && distance > window)) scores[i / 4][i % 4] = __uint_as_float(0xff800000);
   }
 }
 

@@ -1,7 +1,7 @@
-// Rotary positions in place, with the per-head norm before them and the KV write after.
-// A row holds HEADS query heads, then KV_HEADS keys and KV_HEADS values; KV_HEADS is 0 for a vision tower.
-// Constants: HEADS, KV_HEADS, HEAD_DIM, PAIRS (those that turn), QK_NORM, WARP_HEADS;
-// GATED, whether the heads come from `gated`, where a gate follows each query.
+// Rotary positions, with the per-head norm before them and the KV write, if there is a cache, after.
+// A row of x holds HEADS query heads, then KV_HEADS keys and KV_HEADS values. So does one of `source`, which
+// may be x, unless it has EXTRA_HEADS: more for a gate after each query, or fewer where the keys serve as values.
+// Other constants: HEAD_DIM, PAIRS (those that turn), QK_NORM, V_NORM, WARP_HEADS.
 #include <common.cuh>
 
 constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64), TURNED_WORDS = PAIRS / 2;
@@ -12,14 +12,17 @@ INLINE int first_word(int w) { return turns_at(w) ? w : TURNED_WORDS + w; }
 INLINE int second_word(int w) { return (turns_at(w) ? TURNED_WORDS : HALF / 2) + w; }
 
 extern "C" __global__ void __launch_bounds__(512) rotate(
-    Element* x, Offset row_stride, const float4* table, const unsigned* q_norm,
-    const unsigned* k_norm, float eps, const int* slots, Element* cache, const Element* gated) {
+    Element* x, Offset row_stride, const Element* source, Offset source_stride, const float4* table, const unsigned* q_norm,
+    const unsigned* k_norm, const unsigned* v_norm, float eps, const int* slots, Element* cache) {
   signal_next_kernel();
   wait_for_earlier_kernels();
   const int row = blockIdx.x, lane = threadIdx.x % 32, first_head = threadIdx.x / 32 * WARP_HEADS;
   auto words_of = [&](int head) { return (unsigned*)(x + row * row_stride + head * HEAD_DIM); };
-  auto source_of = [&](int head) { return GATED ? (const unsigned*)(gated + ((Offset)row * (2 * HEADS + 2 * KV_HEADS) + head + min(head, HEADS)) * HEAD_DIM) : words_of(head); };
-  const int slot = KV_HEADS ? slots[row] : 0;
+  auto source_of = [&](int head) {
+    const int shift = EXTRA_HEADS > 0 ? min(head, HEADS) : head < HEADS + KV_HEADS ? 0 : EXTRA_HEADS;
+    return (const unsigned*)(source + row * source_stride + (head + shift) * HEAD_DIM);
+  };
+  const int slot = KV_HEADS && cache ? slots[row] : 0;
 
   unsigned loaded[WARP_HEADS][LANE_WORDS][2] = {};
   float4 turns[LANE_WORDS];
@@ -48,16 +51,15 @@ extern "C" __global__ void __launch_bounds__(512) rotate(
       const int w = 32 * i + lane;
       if (w >= HALF / 2) break;
       auto& [first, second] = loaded[h][i];
-      if (head < HEADS + KV_HEADS) {
+      if (const bool is_value = head >= HEADS + KV_HEADS; !is_value || V_NORM || EXTRA_HEADS) {
         Eight v = Eight::of({first, second, 0, 0});
-        const unsigned* norm = head < HEADS ? q_norm : k_norm;
-        if (QK_NORM) v = v.normalized(factor, {norm[first_word(w)], norm[second_word(w)], 0, 0});
-        const float4 t = turns[i];  // cos and sin of two pairs
+        const unsigned* norm = head < HEADS ? q_norm : is_value ? v_norm : k_norm;
+        if (is_value ? V_NORM : QK_NORM) v = v.normalized(factor, {norm[first_word(w)], norm[second_word(w)], 0, 0});
+        const float4 t = is_value ? float4{1, 0, 1, 0} : turns[i];  // cos and sin of two pairs
         words_of(head)[first_word(w)] = first = make_pair(v.at[0] * t.x - v.at[2] * t.y, v.at[1] * t.z - v.at[3] * t.w);
         words_of(head)[second_word(w)] = second = make_pair(v.at[2] * t.x + v.at[0] * t.y, v.at[3] * t.z + v.at[1] * t.w);
       }
-      if (GATED && head >= HEADS + KV_HEADS) words_of(head)[first_word(w)] = first, words_of(head)[second_word(w)] = second;
-      if (head >= HEADS) {
+      if (head >= HEADS && cache) {
         unsigned* to = (unsigned*)(cache + cache_offset(slot / PAGE_SIZE, 0, head - HEADS, slot % PAGE_SIZE, KV_HEADS, HEAD_DIM));
         to[first_word(w)] = first, to[second_word(w)] = second;
       }

@@ -26,7 +26,7 @@ from fastlook._models.vision.pixels import (
 from fastlook._models.vision.tile_tower import TileTower, read_tile_tower
 from fastlook._ops.reference import Ops
 
-_TOWER_PREFIXES = (
+TOWER_PREFIXES = (
     "vision_tower.vision_model",
     "model.vision_tower.vision_model",
     "vision_tower",
@@ -100,7 +100,7 @@ class LlavaVision(Vision):
 
     def load(self, weights: Weights, ops: Ops) -> Encoder:
         arrange = self.load_arrangement(weights, ops)
-        scope = weights.find(*_TOWER_PREFIXES, holding="embeddings.patch_embedding.weight")
+        scope = weights.find(*TOWER_PREFIXES, holding="embeddings.patch_embedding.weight")
         tower = TileTower(self.tower, self.pixels, scope, ops)
         scope = weights.find(
             "multi_modal_projector", "model.multi_modal_projector", holding="linear_1.weight"

@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from fastlook._models.layers.cache_specs import CacheSpec, paged_kv
 from fastlook._models.layers.loader import Loader, Projection
 from fastlook._models.layers.rotary import RotaryConfig
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Attention, Batch, Linear, LinearSpec, Norm, Rotation
+from fastlook._ops.types import Attention, Batch, Layout, Linear, LinearSpec, Norm, Rotation
 
 
 @dataclass(frozen=True)
@@ -21,9 +22,11 @@ class AttentionConfig:
     window: int | None = None
     scale: float | None = None  # of the scores, if it is not 1 / sqrt(head_dim)
     qk_norm: bool = False
+    v_norm: bool = False  # which has no weights
     qkv_bias: bool = False
     output_bias: bool = False
-    output_gate: bool = False  # q_proj then has a gate after each query
+    layout: Layout = "qkv"
+    two_way: bool = False
 
     sharded: ClassVar = {"heads": "{} heads", "kv_heads": "{} key-value heads"}
 
@@ -31,26 +34,33 @@ class AttentionConfig:
     def cache(self) -> CacheSpec:
         return paged_kv(self.kv_heads, self.head_dim, self.window)
 
+    @property
+    def shares_cache(self) -> bool:
+        """Whether it reads that of the last layer with an equal spec, and has none of its own."""
+        return self.layout == "q"
+
+    def bytes_read(self, tokens: int, itemsize: int) -> int:
+        return min(self.window or tokens, tokens) * 2 * self.kv_heads * self.head_dim * itemsize
+
     def projections(self, hidden: int) -> tuple[Projection, ...]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        parts = {"q_proj": queries * (1 + ("g" in self.layout))}
+        parts |= {f"{name}_proj": keys for name in "kv" if name in self.layout}
         return (
-            Projection(
-                {"q_proj": queries * (1 + self.output_gate), "k_proj": keys, "v_proj": keys},
-                hidden,
-                self.qkv_bias,
-            ),
+            Projection(parts, hidden, self.qkv_bias),
             Projection({"o_proj": hidden}, queries, self.output_bias, all_reduced=True),
         )
 
     def load(self, block: Loader, hidden: int, eps: float, group: int) -> "SelfAttention":
-        loader = block.under("self_attn")
+        loader, width = block.under("self_attn"), self.head_dim
         qkv, output = map(loader.linear, self.projections(hidden))
         q_norm, k_norm = (
-            loader.norm(f"{x}_norm", self.head_dim, eps) if self.qk_norm else None for x in "qk"
+            loader.norm(f"{x}_norm", width, eps) if self.qk_norm and x in self.layout else None for x in "qk"
         )
-        shape = self.heads, self.kv_heads, self.head_dim, self.scale or self.head_dim**-0.5
+        v_norm = Norm(torch.ones_like(k_norm.weight), eps) if self.v_norm and k_norm else None
+        shape = self.heads, self.kv_heads, width, self.scale or width**-0.5, self.window
         return SelfAttention(
-            Attention(qkv, *shape, self.window, q_norm, k_norm, group), output, self.output_gate
+            Attention(qkv, *shape, q_norm, k_norm, group, v_norm, self.layout, self.two_way), output
         )
 
 
@@ -58,7 +68,6 @@ class AttentionConfig:
 class SelfAttention:
     attention: Attention
     output: Linear
-    gated: bool
 
     @property
     def linears(self) -> tuple[Linear, ...]:
@@ -68,12 +77,11 @@ class SelfAttention:
         self, ops: Ops, hidden: Tensor, norm: Norm, table: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
         """The input of `output`."""
-        rotation = Rotation(self.attention, table, cache, batch.slots[self.attention.group])
-        if not self.gated:
-            qkv = ops.linear(hidden, self.attention.qkv, LinearSpec(norm, rotation=rotation))
-            return ops.attend(qkv, self.attention, cache, batch)
-        heads = ops.linear(hidden, self.attention.qkv, LinearSpec(norm)).unflatten(
-            1, (-1, self.attention.head_dim)
-        )
-        attended = ops.attend(ops.rotate_gated(heads, *rotation), self.attention, cache, batch)
-        return ops.gate_heads(attended, heads[:, 1 : 2 * self.attention.heads : 2])
+        attention = self.attention
+        rotation = Rotation(attention, table, cache, batch.slots[attention.group])
+        if attention.layout != "qgkv":
+            qkv = ops.linear(hidden, attention.qkv, LinearSpec(norm, rotation=rotation))
+            return ops.attend(qkv, attention, cache, batch)
+        heads = ops.linear(hidden, attention.qkv, LinearSpec(norm)).unflatten(1, (-1, attention.head_dim))
+        attended = ops.attend(ops.rotate_and_cache(heads, *rotation), attention, cache, batch)
+        return ops.gate_heads(attended, heads[:, 1 : 2 * attention.heads : 2])

@@ -1,6 +1,7 @@
 """A decoder block: a mixer, which looks at other tokens, and a feed-forward part, which does not."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,8 +20,13 @@ class BlockConfig:
     mixer: AttentionConfig | GatedDeltaConfig
     ffn: MLPConfig | ExpertsConfig
 
+    @property
+    def parts(self) -> dict[str, Any]:
+        """The fields that have `projections`."""
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: part for name, part in values.items() if hasattr(part, "projections")}
+
     def load(self, loader: Loader, hidden: int, eps: float, group: int) -> "Block":
-        loader.on_block()
         norms = tuple(loader.norm(f"{name}_layernorm", hidden, eps) for name in ("input", "post_attention"))
         return Block(
             self.mixer.load(loader, hidden, eps, group), self.ffn.load(loader.under("mlp"), hidden), norms
@@ -34,23 +40,35 @@ class Block:
     norms: tuple[Norm, ...]  # before each
 
     @property
-    def linears(self) -> tuple[Linear, ...]:
-        return *self.mixer.linears, *self.ffn.linears
+    def parts(self) -> list[Any]:
+        return [part for part in vars(self).values() if hasattr(part, "linears")]
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [linear for part in self.parts for linear in part.linears]
 
     def __call__(
-        self, ops: Ops, hidden: Tensor, table: Tensor, cache: Tensor, batch: Batch, wanted: Tensor | None
+        self,
+        ops: Ops,
+        cache: Tensor,
+        batch: Batch,
+        wanted: Tensor | None,
+        hidden: Tensor,
+        table: Tensor,
+        *inputs: Tensor,
     ) -> Tensor:
         """Overwrites `hidden`. Rows that are not `wanted` stop once they are in the cache."""
-        mixed = self.mixer(ops, hidden, self.norms[0], table, cache, batch)
+        rows = [hidden, self.mixer(ops, hidden, self.norms[0], table, cache, batch), *inputs]
         if wanted is not None:
-            hidden, mixed = hidden[wanted], mixed[wanted]
-            if not len(wanted):
-                return hidden
-        hidden = _all_reduce(
-            ops, ops.linear(mixed, self.mixer.output, LinearSpec(residual=_once(ops, hidden)))
+            rows = [each[wanted] for each in rows]
+        return self.finish(ops, rows) if len(rows[0]) else rows[0]
+
+    def finish(self, ops: Ops, rows: list[Tensor]) -> Tensor:
+        """The residual rule. It takes the mixer's rows out of the list, so that their memory is freed."""
+        hidden = all_reduce(
+            ops, ops.linear(rows.pop(), self.mixer.output, LinearSpec(residual=_once(ops, rows[0])))
         )
-        del mixed
-        return _all_reduce(ops, self.ffn(ops, hidden, self.norms[1], _once(ops, hidden)))
+        return all_reduce(ops, self.ffn(ops, hidden, self.norms[1], _once(ops, hidden)))
 
 
 def _once(ops: Ops, residual: Tensor) -> Tensor:
@@ -58,5 +76,5 @@ def _once(ops: Ops, residual: Tensor) -> Tensor:
     return torch.zeros_like(residual) if ops.group and ops.group.rank else residual
 
 
-def _all_reduce(ops: Ops, part: Tensor) -> Tensor:
+def all_reduce(ops: Ops, part: Tensor) -> Tensor:
     return ops.group.all_reduce(part) if ops.group else part

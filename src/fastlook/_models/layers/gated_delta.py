@@ -19,6 +19,7 @@ class GatedDeltaConfig:
     head_dim: int
 
     rotary: ClassVar = None
+    shares_cache: ClassVar = False
     sharded: ClassVar = {"key_heads": "{} linear key heads", "heads": "{} linear value heads"}
 
     @property
@@ -29,6 +30,9 @@ class GatedDeltaConfig:
     @property
     def channels(self) -> tuple[int, ...]:
         return tuple(heads * self.head_dim for heads in (self.key_heads, self.key_heads, self.heads))
+
+    def bytes_read(self, tokens: int, itemsize: int) -> int:
+        return 4 * self.heads * self.head_dim**2
 
     def projections(self, hidden: int) -> tuple[Projection, ...]:
         values = self.heads * self.head_dim

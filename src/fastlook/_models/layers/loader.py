@@ -49,6 +49,10 @@ class Loader:
     def is_packed(self) -> bool:
         return self.stored_packed or self.quantizer is not None
 
+    @property
+    def unsharded(self) -> "Loader":
+        return replace(self, rank=0, ranks=1)
+
     def under(self, name: str) -> "Loader":
         return replace(self, weights=self.weights.under(name))
 

@@ -38,5 +38,5 @@ class MLP:
     def linears(self) -> tuple[Linear, ...]:
         return self.gate_up, self.down
 
-    def __call__(self, ops: Ops, hidden: Tensor, norm: Norm, residual: Tensor) -> Tensor:
+    def __call__(self, ops: Ops, hidden: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
         return ops.mlp(hidden, self.gate_up, self.down, LinearSpec(norm, self.activation), residual)

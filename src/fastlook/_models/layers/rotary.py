@@ -17,6 +17,11 @@ class RotaryConfig:
     axes: tuple[int, ...]  # which of the three position axes turns each pair; all 0 for plain text models
     gain: float = 1.0  # multiplies cos and sin (YaRN)
 
+    def on(self, device: torch.device) -> tuple[Tensor, Tensor, float]:
+        """As `Ops.rotary_table` takes it."""
+        frequencies = torch.tensor(self.frequencies, dtype=torch.float32, device=device)
+        return frequencies, torch.tensor(self.axes, dtype=torch.int32, device=device), self.gain
+
 
 def plain_frequencies(base: float, width: int) -> Tensor:
     """In float32 like the models' training code: far positions magnify a difference in the last bit."""
@@ -28,9 +33,10 @@ def read_rotary(
 ) -> RotaryConfig:
     """`settings` is a transformers config's `rope_parameters`. Only a `partial` model reads its factor."""
     kind = settings.get("rope_type", "default")
+    share = settings.get("partial_rotary_factor", 1.0)
     if partial:
-        head_dim = int(head_dim * settings.get("partial_rotary_factor", 1.0))
-    elif settings.get("partial_rotary_factor", 1.0) != 1.0:
+        head_dim = int(head_dim * share)
+    elif share != 1.0 and kind != "proportional":
         raise LoadError(
             f"This model sets partial_rotary_factor={settings['partial_rotary_factor']}. "
             "In this family, rotary positions turn the whole head."
@@ -38,6 +44,9 @@ def read_rotary(
     frequencies, gain = plain_frequencies(settings["rope_theta"], head_dim), 1.0
     if kind == "linear":
         frequencies = frequencies / settings["factor"]
+    elif kind == "proportional":  # its slow pairs stand still
+        frequencies[int(share * head_dim // 2) :] = 0
+        frequencies = frequencies / settings.get("factor", 1.0)
     elif kind == "llama3":
         frequencies = _llama3(frequencies, settings)
     elif kind == "yarn":
@@ -45,7 +54,7 @@ def read_rotary(
     elif kind != "default":
         raise LoadError(
             f"This model's rotary scaling, {kind!r}, is not supported. "
-            "fastlook runs 'default', 'linear', 'llama3' and 'yarn'."
+            "fastlook runs 'default', 'linear', 'proportional', 'llama3' and 'yarn'."
         )
     return RotaryConfig(tuple(frequencies.tolist()), (0,) * (head_dim // 2), gain)
 

@@ -24,7 +24,7 @@ _ACTIVATIONS: dict[str, Activation] = {
 def read_activation(name: str) -> Activation:
     if name not in _ACTIVATIONS:
         raise LoadError(
-            f"This model's vision tower or projector uses the activation {name!r}, which is not supported. "
+            f"This model uses the activation {name!r}, which is not supported. "
             f"fastlook runs: {', '.join(_ACTIVATIONS)}."
         )
     return _ACTIVATIONS[name]
@@ -42,6 +42,11 @@ def pad_to(values: Tensor, *shape: int) -> Tensor:
     return F.pad(values, [side for count in reversed(extra) for side in (0, count)])
 
 
+def load_dense(scope: Weights, name: str, rows: int, columns: int) -> Tensor:
+    stored = scope.matrix(f"{name}.weight", rows, columns)
+    return stored if isinstance(stored, Tensor) else stored.dequantize().to(scope.dtype)
+
+
 def load_linear(
     scope: Weights,
     ops: Ops,
@@ -55,16 +60,11 @@ def load_linear(
     """Stacks the named layers, each stored as `shape` and filled with zeros up to `padded`."""
     rows, columns = padded or shape
 
-    def matrix(name: str) -> Tensor:
-        stored = scope.matrix(f"{name}.weight", *shape)
-        dense = stored if isinstance(stored, Tensor) else stored.dequantize().to(scope.dtype)
-        return pad_to(dense, rows, columns)
-
     def stack(parts: list[Tensor]) -> Tensor:
         whole = stack_dense(parts)
         return whole if gain == 1.0 else whole * gain
 
-    weight = stack([matrix(name) for name in names])
+    weight = stack([pad_to(load_dense(scope, name, *shape), rows, columns) for name in names])
     if not biased:
         return ops.prepare(weight)
     return ops.prepare(
