@@ -219,7 +219,12 @@ def _qwen3_5(model_type="qwen3_5", **text):
     deltas = {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
     deltas |= {"linear_key_head_dim": 32, "linear_value_head_dim": 32}
     kinds = ["linear_attention", "full_attention", "linear_attention"]
-    vision = {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 128, "num_position_embeddings": 36}
+    vision = {
+        "hidden_size": 32,
+        "intermediate_size": 64,
+        "out_hidden_size": 128,
+        "num_position_embeddings": 36,
+    }
     text |= deltas | {"head_dim": 64, "num_hidden_layers": 3, "layer_types": kinds}
     config, images, processor = _qwen_vl(model_type, "Qwen3VL", 16, vision, [3, 3, 2], **text)
     config["text_config"]["rope_parameters"]["partial_rotary_factor"] = 0.25
@@ -233,11 +238,16 @@ def _qwen3_5_moe():
 
 # Gemma's own special tokens follow the others.
 GEMMA_TOKENS = {
-    "gemma3": {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"},
+    "gemma3": {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    },
     "gemma4": {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"},
 }
 _GEMMA_IDS = {
-    f"{name}_token_id": token_id(SPECIAL_TOKENS[-1]) + at for at, name in enumerate(("boi", "eoi", "image"), 1)
+    f"{name}_token_id": token_id(SPECIAL_TOKENS[-1]) + at
+    for at, name in enumerate(("boi", "eoi", "image"), 1)
 }
 
 
@@ -275,9 +285,18 @@ def _gemma4(model_type, name, kinds, vision, **text):
     return config, images, {"processor_class": f"{name}Processor"}
 
 
-_GEMMA4_TOWER = {"hidden_size": 32, "intermediate_size": 60, "num_hidden_layers": 2, "position_embedding_size": 256}
+_GEMMA4_TOWER = {
+    "hidden_size": 32,
+    "intermediate_size": 60,
+    "num_hidden_layers": 2,
+    "position_embedding_size": 256,
+}
 _GEMMA4_TOWER |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16}
-_LARGE_GEMMA4 = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+_LARGE_GEMMA4 = {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "use_bidirectional_attention": "vision",
+}
 
 
 def _small_gemma4():
@@ -315,7 +334,9 @@ RECIPES = {
 }
 RECIPES |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5_moe, "gemma3": _gemma3}
 RECIPES |= {"gemma4": _small_gemma4, "gemma4_moe": _gemma4_moe, "gemma4_unified": _gemma4_unified}
-RECIPES |= {name: lambda name=name: (RECIPES[name[:-5]]()[0]["text_config"], None, None) for name in TEXT_FORMS}
+RECIPES |= {
+    name: lambda name=name: (RECIPES[name[:-5]]()[0]["text_config"], None, None) for name in TEXT_FORMS
+}
 
 
 _BUFFERS = {"layer_scalar": 0.9, "std_bias": 0, "std_scale": 1}
@@ -329,7 +350,9 @@ def randomize(model):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):  # from heads that forget at once to those that hardly do
             values = 1.5 * noise - 2
-        elif name.endswith("bias") or (parameter.ndim == 1 and not parameter.any()):  # some norms add one to their weights
+        elif name.endswith("bias") or (
+            parameter.ndim == 1 and not parameter.any()
+        ):  # some norms add one to their weights
             values = 0.2 * noise
         elif name.endswith(("q_norm.weight", "k_norm.weight")) and "gemma4" in model.config.model_type:
             values = 0.5 + 0.1 * noise  # its scores have no other scale
@@ -370,11 +393,15 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     model.save_pretrained(folder, **saving)
     tokenizer = tiny_tokenizer()
     qwen_image = "<|vision_start|><|image_pad|><|vision_end|>"
-    tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE)
+    tokenizer.chat_template = TEMPLATE.replace(
+        "PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE
+    )
     if own := GEMMA_TOKENS.get(family[:6]):
         tokenizer.add_tokens(list(own.values()), special_tokens=True)
         tokenizer.init_kwargs |= own
-        tokenizer.chat_template = TEMPLATE.replace("PLACEHOLDER", own["boi_token" if "3" in family else "image_token"])
+        tokenizer.chat_template = TEMPLATE.replace(
+            "PLACEHOLDER", own["boi_token" if "3" in family else "image_token"]
+        )
     tokenizer.save_pretrained(folder)
     if image_settings:
         (folder / "preprocessor_config.json").write_text(json.dumps(image_settings | (images or {})))

@@ -183,7 +183,9 @@ class CudaOps(CudaAttention):
         heads, layout, out = attention.heads, attention.layout, y
         if layout in ("qgkv", "qk"):
             out = y.new_empty(len(y), heads + 2 * attention.kv_heads, attention.head_dim)
-        norms = [norm.weight if norm else None for norm in (attention.q_norm, attention.k_norm, attention.v_norm)]
+        norms = [
+            norm.weight if norm else None for norm in (attention.q_norm, attention.k_norm, attention.v_norm)
+        ]
         eps = attention.q_norm.eps if attention.q_norm else 0
         rowwise.rotate(self.launcher, y, table, out, heads, norms, eps, slots, cache)
         return out

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from fastlook._models.layers.block import Block, BlockConfig, all_reduce
