@@ -99,14 +99,15 @@ def test_a_follow_up_from_the_prefix_cache(family, model_of):
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
-def test_a_prefill_chunk_that_ends_inside_an_image(family):
+def test_a_prefill_chunk_ends_inside_an_image_unless_that_is_two_way(family):
     model = load_model(opened(family), ops=WatchedOps, chunk_rows=16)
     ops, images = model._runner.ops, [WIDE, TALL]
     ops.steps.clear()
     assert traced_error(model, tiny_checkpoint(family), images) < TOLERANCE
     ends = {run.cached + run.rows for _, runs in ops.steps for run in runs}
     for image in model._prompts.build(QUESTION, images).media:
-        assert any(image.rows[0] < end <= image.rows[-1] for end in ends)
+        is_cut = any(image.rows[0] < end <= image.rows[-1] for end in ends)
+        assert is_cut != bool(model._runner.family.vision.two_way_rows)
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -201,10 +202,8 @@ def test_qwens_awq_layout(tmp_path):
 
 
 class WrongAnglesInDecoding(Ops):
-    def project_qkv(self, hidden, attention, table, cache, step):
-        return super().project_qkv(
-            hidden, attention, table.flip(-1) if step.short_rows else table, cache, step
-        )
+    def rotate(self, x, table):
+        super().rotate(x, table.flip(-1) if len(x) == 1 else table)
 
 
 class NoWindow(Ops):
@@ -218,8 +217,57 @@ class WindowOneTooLong(Ops):
 
 
 class NoHeadNorms(Ops):
-    def project_qkv(self, hidden, attention, table, cache, step):
-        return super().project_qkv(hidden, replace(attention, q_norm=None), table, cache, step)
+    def rotate_and_cache(self, y, attention, *rest):
+        return super().rotate_and_cache(y, replace(attention, q_norm=None), *rest)
+
+
+class NoValueNorm(Ops):
+    def rotate_and_cache(self, y, attention, *rest):
+        return super().rotate_and_cache(y, replace(attention, v_norm=None), *rest)
+
+
+class NoOutputGate(Ops):
+    def gate_heads(self, attended, gates):
+        return attended / 2
+
+
+class StateLostAtEachPage(Ops):
+    def scan_delta(self, delta, piece):
+        super().scan_delta(delta, piece._replace(before=0 * piece.before))
+
+
+class ConvolutionForgetsInDecoding(Ops):
+    def gated_delta(self, x, gates, delta, cache, batch):
+        state, record = delta.layout(delta.key_heads, delta.heads, delta.head_dim)
+        cache[:, state:].unflatten(1, (16, -1))[..., : record[0]] = 0
+        return super().gated_delta(x, gates, delta, cache, batch)
+
+
+class OneWayPictures(Ops):
+    def attend(self, qkv, attention, cache, step):
+        return super().attend(qkv, replace(attention, two_way=False), cache, step)
+
+
+class TwoWayGlobalLayers(Ops):
+    def attend(self, qkv, attention, cache, step):
+        return super().attend(qkv, replace(attention, two_way=True), cache, step)
+
+
+class NoLayerScalar(Ops):
+    def add_normed(self, residual, post, *results):
+        return super().add_normed(residual, post._replace(scale=None), *results)
+
+
+class NoPerLayerEmbedding(Ops):
+    def epilogue(self, y, spec):
+        return super().epilogue(
+            y, spec if spec.factor is None else spec._replace(factor=spec.factor.roll(1, 0))
+        )
+
+
+class NoLogitCap(Ops):
+    def cap_logits(self, logits, cap):
+        return logits
 
 
 class OneAxis(Ops):
@@ -269,6 +317,18 @@ class OtherGelu(Ops):
         ("qwen2_vl", TransposedPatches),
         ("qwen2_5_vl", NoVisionWindows),
         ("qwen3_vl", OneAxis),
+        *(
+            ("qwen3_5", fault)
+            for fault in (NoOutputGate, StateLostAtEachPage, ConvolutionForgetsInDecoding, OneAxis)
+        ),
+        *(("gemma3", fault) for fault in (OneWayPictures, WrongAnglesInDecoding)),
+        *(
+            ("gemma4", fault)
+            for fault in (NoValueNorm, NoLayerScalar, NoPerLayerEmbedding, NoLogitCap, NoWindow)
+        ),
+        ("gemma4", TransposedPatches),
+        ("gemma4_moe", TwoWayGlobalLayers),
+        ("gemma4_unified", OneWayPictures),
     ],
 )
 def test_a_planted_fault_fails_the_check(family, fault):

@@ -20,6 +20,9 @@ def moved(value, device, dtype=None):
         return Batch(
             moved(value.fields, device), moved(value.page_tables, device), value.long_runs, value.one_run
         )
+    if isinstance(value, tuple):
+        parts = [moved(part, device, dtype) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if is_dataclass(value):
         return replace(value, **{f.name: moved(getattr(value, f.name), device, dtype) for f in fields(value)})
     return value

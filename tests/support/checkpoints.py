@@ -14,10 +14,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from fastlook._checkpoint.loader import open_checkpoint
 
-TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 VISION_FAMILIES = (
     *("llava", "llava_next", "idefics3", "smolvlm"),
-    *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"),
+    *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 )
 VISION_FAMILIES += ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "gemma4_unified")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
@@ -108,6 +108,13 @@ def _qwen2():
 
 def _qwen3():
     return _text("qwen3", head_dim=64, tie_word_embeddings=True), None, None
+
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+
+
+def _qwen3_moe():
+    return _text("qwen3_moe", head_dim=32, mlp_only_layers=[0], norm_topk_prob=False, **EXPERTS), None, None
 
 
 def _llava():
@@ -206,11 +213,11 @@ def _qwen2_5_vl():
     return _qwen_vl("qwen2_5_vl", "Qwen2_5_VL", 14, widths | windows, [4, 6, 6])
 
 
-def _qwen3_vl():
+def _qwen3_vl(model_type="qwen3_vl", **text):
     widths = {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 128}
     vision = widths | {"num_position_embeddings": 36, "deepstack_visual_indexes": [0, 1]}
     config, images, processor = _qwen_vl(
-        "qwen3_vl", "Qwen3VL", 16, vision, [6, 5, 5], head_dim=32, num_hidden_layers=3
+        model_type, "Qwen3VL", 16, vision, [6, 5, 5], head_dim=32, num_hidden_layers=3, **text
     )
     return config | {"tie_word_embeddings": True}, images, processor
 
@@ -232,8 +239,7 @@ def _qwen3_5(model_type="qwen3_5", **text):
 
 
 def _qwen3_5_moe():
-    experts = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
-    return _qwen3_5("qwen3_5_moe", shared_expert_intermediate_size=64, **experts)
+    return _qwen3_5("qwen3_5_moe", shared_expert_intermediate_size=64, **EXPERTS)
 
 
 # Gemma's own special tokens follow the others.
@@ -243,7 +249,8 @@ GEMMA_TOKENS = {
         "eoi_token": "<end_of_image>",
         "image_token": "<image_soft_token>",
     },
-    "gemma4": {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"},
+    "gemma4": {"boi_token": "<|image>", "eoi_token": "<image|>", "image_token": "<|image|>"}
+    | {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"},
 }
 _GEMMA_IDS = {
     f"{name}_token_id": token_id(SPECIAL_TOKENS[-1]) + at
@@ -309,7 +316,9 @@ def _small_gemma4():
 def _gemma4_moe():
     experts = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 64}
     tower = _GEMMA4_TOWER | {"standardize": True}
-    return _gemma4("gemma4", "Gemma4", "sf", tower, hidden_size_per_layer_input=0, **experts, **_LARGE_GEMMA4)
+    return _gemma4(
+        "gemma4", "Gemma4", "fsf", tower, hidden_size_per_layer_input=0, **experts, **_LARGE_GEMMA4
+    )
 
 
 def _gemma4_unified():
@@ -323,6 +332,7 @@ RECIPES = {
     "mistral": _mistral,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
     "llava": _llava,
     "llava_next": _llava_next,
     "idefics3": _idefics3,
@@ -331,6 +341,7 @@ RECIPES = {
     "qwen2_vl": _qwen2_vl,
     "qwen2_5_vl": _qwen2_5_vl,
     "qwen3_vl": _qwen3_vl,
+    "qwen3_vl_moe": functools.partial(_qwen3_vl, "qwen3_vl_moe", **EXPERTS),
 }
 RECIPES |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5_moe, "gemma3": _gemma3}
 RECIPES |= {"gemma4": _small_gemma4, "gemma4_moe": _gemma4_moe, "gemma4_unified": _gemma4_unified}
@@ -360,10 +371,10 @@ def randomize(model):
             values = 1 + 0.2 * noise if name.endswith("weight") else noise
         elif "embed_tokens" in name:  # small where it is also the head, or each token would predict itself
             values = noise * (0.15 if model.config.tie_word_embeddings else 1.0)
-        elif ".experts." in name:
-            values = noise / parameter.shape[-1] ** 0.5
         elif "position_embedding" in name or "pos_embed" in name:
             values = 0.5 * noise
+        elif ".experts." in name:
+            values = noise / parameter.shape[-1] ** 0.5
         else:
             sharp = any(part in name for part in ("q_proj", "k_proj", "lm_head"))
             values = noise * (1.5 if sharp else 1.0) / parameter[0].numel() ** 0.5

@@ -17,11 +17,12 @@ from pathlib import Path
 import numpy as np
 import torch
 import transformers
+from accelerate import init_empty_weights
 
 from fastlook._bench.folder import write_folder
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
-from fastlook._bench.reference import model_inputs, random_model
+from fastlook._bench.reference import model_inputs, random_model, stored_tensors, unfilled_model
 from fastlook._bench.workload import QUESTION, photos
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.model import load_checkpoint
@@ -45,7 +46,7 @@ class FullSize:
         write_folder(self.preset, self.folder)
 
     def checkpoint(self):
-        return replace(open_checkpoint(self.folder), weights=RandomSource())
+        return replace(open_checkpoint(self.folder), weights=RandomSource(self.preset.config["model_type"]))
 
     def load(self, **options):
         """fastlook's model. Takes the options of `load_checkpoint`."""
@@ -70,7 +71,8 @@ class FullSize:
         The model is freed on return.
         """
         inputs = with_forced(self.oracle_inputs(dtype), self.forced)
-        model = random_model(self.folder, self.device, dtype)
+        is_huge = "num_experts" in self.preset.text_config
+        model = (layer_by_layer if is_huge else random_model)(self.folder, self.device, dtype)
         if edit:
             edit(model)
         # cuDNN would otherwise compute the patch embedding in TF32.
@@ -81,6 +83,30 @@ class FullSize:
         gc.collect()
         torch.cuda.empty_cache()
         return logits
+
+
+def layer_by_layer(folder, device, dtype):
+    """`random_model`, for one that would not fit: a decoder layer has its weights only while it runs."""
+    with init_empty_weights():
+        model = unfilled_model(folder, device, dtype)
+    source, stored = RandomSource(model.config.model_type), stored_tensors(model)
+
+    def fill(module, prefix, wanted):
+        drawn = {
+            name.removeprefix(prefix): source.tensor(name, tuple(tensor.shape), device, dtype)
+            for name, tensor in stored
+            if wanted(name)
+        }
+        module.load_state_dict(drawn, strict=False, assign=True)
+
+    layers = "model.language_model.layers."
+    fill(model, "", lambda name: not name.startswith(layers))
+    model.tie_weights()
+    for index, layer in enumerate(model.model.language_model.layers):
+        own = f"{layers}{index}."
+        layer.register_forward_pre_hook(lambda m, _, own=own: fill(m, own, lambda name: name.startswith(own)))
+        layer.register_forward_hook(lambda module, _, output: (module.to("meta"), output)[1])
+    return model
 
 
 def logits_error(logits, exact):

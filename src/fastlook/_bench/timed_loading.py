@@ -35,7 +35,7 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"
         )
-    source = RandomSource() if settings.draws_weights else checkpoint.weights
+    source = RandomSource(checkpoint.config.model_type) if settings.draws_weights else checkpoint.weights
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )

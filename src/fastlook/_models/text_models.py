@@ -61,6 +61,12 @@ def _qwen3_5(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
     return [BlockConfig(mixers[kind], read_ffn(text, layer)) for layer, kind in enumerate(text.layer_types)]
 
 
+def _qwen3_moe(text: Any, attention: AttentionConfig) -> list[BlockConfig]:
+    bias, window = text.attention_bias, getattr(text, "sliding_window", None)
+    attention = replace(attention, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
+    return [BlockConfig(attention, read_ffn(text, layer)) for layer in range(text.num_hidden_layers)]
+
+
 TEXT_MODELS: dict[str, Callable[[Any, AttentionConfig], list[BlockConfig]]] = {
     "llama": _llama,
     "mistral": _mistral,
@@ -68,6 +74,7 @@ TEXT_MODELS: dict[str, Callable[[Any, AttentionConfig], list[BlockConfig]]] = {
     "qwen3": _qwen3,
     "qwen3_5_text": _qwen3_5,
     "qwen3_5_moe_text": _qwen3_5,
+    "qwen3_moe": _qwen3_moe,
 }
 
 

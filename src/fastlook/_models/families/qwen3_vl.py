@@ -28,7 +28,7 @@ def family(checkpoint: Checkpoint) -> Family:
     )
     # Pairs take time, height and width in turn. Once an axis has had its share, time takes its turns.
     shares = text.rope_parameters.get("mrope_section", (11, 11, 10) if is_qwen3_5 else (24, 20, 20))
-    kind = text.model_type if is_qwen3_5 else "qwen3"
+    kind = {"qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}.get(text.model_type)
     return Family(
         read_decoder(checkpoint, kind, lambda n: [i % 3 * (i // 3 < shares[i % 3]) for i in range(n)]),
         qwen2_vl.QwenVision(checkpoint, tower, prefixes=("model.visual", "visual")),
