@@ -82,7 +82,8 @@ def test_deep_features_and_quantized_weights_never_recompile(graphs):
 
 @pytest.mark.parametrize("draft", ["ngram", "int4"])
 def test_drafts_change_no_answer_and_compile_nothing(graphs, draft):
-    folder, request = tiny_checkpoint("llama"), {"prompt": "ababab", "regex": "(ab[cd]){8}"}
+    folder, request = tiny_checkpoint("llama"), {"prompt": "ababab", "max_tokens": 24}
+    request |= {"regex": "(ab[cd]){8}"} if draft == "ngram" else {}
     with fastlook.load(folder, **EXACT) as plain:
         expected = plain.generate(**request)
     with fastlook.load(folder, compile=True, draft=draft, **EXACT) as model:

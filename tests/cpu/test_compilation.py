@@ -43,7 +43,7 @@ def test_kernels_compile_for_other_processors_and_call_no_runtime_library(proces
 
 def check_a_kernel():
     x = torch.randn(3, 20)
-    assert_matches(cpu_ops(FP32).gate(x), REFERENCE.gate(x))
+    assert_matches(cpu_ops(FP32).gate(x, "silu"), REFERENCE.gate(x, "silu"))
 
 
 def test_kernels_are_kept_and_damaged_ones_are_compiled_again(tmp_path, monkeypatch):
@@ -67,5 +67,5 @@ def test_a_cache_that_cannot_be_written_warns_once(tmp_path, monkeypatch):
     ops = cpu_ops(FP32)
     with pytest.warns(FastlookWarning, match="FASTLOOK_CACHE") as caught:
         for x in (torch.randn(3, 20), torch.randn(3, 22)):
-            assert_matches(ops.gate(x), REFERENCE.gate(x))
+            assert_matches(ops.gate(x, "silu"), REFERENCE.gate(x, "silu"))
     assert len(caught) == 1

@@ -70,15 +70,20 @@ def test_tokens_do_not_depend_on_the_batch_or_on_another_model(set_threads):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only GNU's OpenMP is slowed by idle teams")
-def test_a_request_ends_the_caller_s_idle_threads(set_threads):
+def test_loading_starts_no_team_on_the_caller_s_thread_and_a_request_ends_none(set_threads):
     def threads():
         return {thread.id for thread in psutil.Process().threads()}
 
     set_threads(3)
-    with load("llama", dtype=FP32) as model:
-        before = threads()
-        total = torch.ones(1 << 20).sum()
-        team = threads() - before
-        model.generate("Hello", max_tokens=2)
-        assert len(team) == 2 and not team & threads()
-    assert torch.get_num_threads() == 3 and torch.ones(1 << 20).sum() == total
+    tiny_checkpoint("llama")
+
+    def call():
+        with load("llama", dtype=FP32) as model:
+            before = threads()
+            torch.ones(1 << 20).sum()
+            team = threads() - before
+            model.generate("Hello", max_tokens=2)
+            assert len(team) == 2 and team <= threads()
+
+    with ThreadPoolExecutor(1) as fresh:
+        fresh.submit(call).result()

@@ -132,8 +132,8 @@ def test_a_pictures_rows_see_one_another(fast_ops, head_dim, window, run, pictur
     ops, (batch, pages) = fast_ops(BF16), make_batch([run], short_run=0)
     for start, stop in pictures:
         batch.ahead[start:stop] = torch.arange(stop - start).flip(0)
-    batch.long_runs = (batch.long_runs[0]._replace(two_way=True),)
-    attention = replace(attention_of(2, 1, head_dim, window), two_way=True, layout="q")
+    batch.long_runs = (batch.long_runs[0]._replace(two_way=stop - start),)
+    attention = replace(attention_of(2, 1, head_dim, window), two_way="within", layout="q")
     cache = filled_cache(batch, pages, 1, head_dim, BF16, window)
     queries = (2 * torch.randn(run[1], 2, head_dim)).bfloat16().float()
     actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, batch)))

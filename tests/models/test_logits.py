@@ -245,12 +245,12 @@ class ConvolutionForgetsInDecoding(Ops):
 
 class OneWayPictures(Ops):
     def attend(self, qkv, attention, cache, step):
-        return super().attend(qkv, replace(attention, two_way=False), cache, step)
+        return super().attend(qkv, replace(attention, two_way=None), cache, step)
 
 
 class TwoWayGlobalLayers(Ops):
     def attend(self, qkv, attention, cache, step):
-        return super().attend(qkv, replace(attention, two_way=True), cache, step)
+        return super().attend(qkv, replace(attention, two_way="within"), cache, step)
 
 
 class NoLayerScalar(Ops):

@@ -90,7 +90,9 @@ def read_voice(recording: Path, transcript: str | None = None) -> "Voice":
 def _load_speaker(model: str, loading: dict[str, Any]) -> "SpeechModel":
     """Unlike `fastlook.load`, refuses a text model before its weights are fetched."""
     from fastlook._checkpoint.loader import open_checkpoint
-    from fastlook._speech.loading import load_speech
+    from fastlook._engine.config import EngineConfig
+    from fastlook._limits import Limits
+    from fastlook._speech.model import SpeechModel
 
     checkpoint = open_checkpoint(model, **take_parts(loading))
-    return load_speech(checkpoint, **loading)
+    return SpeechModel(EngineConfig(checkpoint, **loading), Limits())

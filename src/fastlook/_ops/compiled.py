@@ -77,7 +77,7 @@ class CompiledOps(Ops):
             return reference_attention.paged(queries, attention, cache, batch).flatten(1)
         held = cache[batch.pages[attention.group][0]].permute(1, 2, 0, 3, 4).flatten(2, 3)
         ahead = batch.ahead if attention.two_way else None
-        seen = reference_attention.visible(batch.lengths, held.shape[2], attention.window, ahead)
+        seen = reference_attention.visible(batch.lengths, held.shape[2], attention, ahead)
         held = held.masked_fill(
             ~seen.any(0)[:, None], 0
         )  # freed pages, and the last one's end, may hold NaNs

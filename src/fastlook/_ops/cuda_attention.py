@@ -54,7 +54,8 @@ class CudaAttention(Ops):
         ahead: Tensor | None,
         out: Tensor,
     ) -> Tensor:
-        if not flash.serves(self.launcher.card, attention.head_dim):
+        leaves_window = attention.two_way == "beyond" and run.two_way > (attention.window or run.two_way)
+        if leaves_window or not flash.serves(self.launcher.card, attention.head_dim):
             return super().attend_run(qkv, attention, cache, pages, run, ahead, out)
         queries, length = qkv[:, : attention.heads], run.cached + run.rows
         flash.over_pages(

@@ -14,18 +14,23 @@ def gather(cache: Tensor, pages: Tensor, start: int, end: int) -> tuple[Tensor, 
     return keys, values
 
 
-def visible(lengths: Tensor, keys: int, window: int | None, ahead: Tensor | None = None) -> Tensor:
+def visible(lengths: Tensor, keys: int, attention: Attention, ahead: Tensor | None = None) -> Tensor:
     """bool [rows, keys]"""
-    distance = lengths[:, None] - torch.arange(keys, device=lengths.device)
-    is_near = distance > (0 if ahead is None else -ahead[:, None])
-    return is_near if window is None else is_near & (distance <= window)
+    distance, window = lengths[:, None] - torch.arange(keys, device=lengths.device), attention.window
+    seen = distance > (0 if ahead is None else -ahead[:, None])
+    if window is not None:
+        seen &= distance <= window
+        if ahead is not None and attention.two_way == "beyond":  # a picture's rows all end at one place
+            ends = lengths + ahead
+            seen |= ends[:, None] == ends.new_zeros(keys).index_copy(0, lengths.long() - 1, ends)
+    return seen
 
 
 def paged(queries: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
     """Each of queries [rows, heads, head_dim] against its own sequence, with no shape taken from data."""
     rows, kv_heads = queries.shape[0], cache.shape[2]
     held = cache[batch.pages[attention.group][batch.tables[:rows]]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
-    seen = visible(batch.lengths[:rows], held.shape[3], attention.window)
+    seen = visible(batch.lengths[:rows], held.shape[3], attention)
     # Pages are reused unwiped, and a NaN times a weight of zero is still a NaN.
     keys, values = held.masked_fill_(~seen[:, None, :, None], 0)
     grouped = queries.unflatten(1, (kv_heads, -1))
@@ -39,7 +44,9 @@ def causal(
     rows, length, window = queries.shape[0], keys.shape[0], attention.window
     mask = None
     if rows != length or (window is not None and window < length) or ahead is not None:
-        mask = visible(torch.arange(length - rows, length, device=queries.device) + 1, length, window, ahead)
+        mask = visible(
+            torch.arange(length - rows, length, device=queries.device) + 1, length, attention, ahead
+        )
     if queries.is_cuda:  # The memory-efficient kernel, the only one on old cards, wants equal head counts.
         keys, values = (x.repeat_interleave(queries.shape[1] // x.shape[1], 1) for x in (keys, values))
     q, k, v = (x.transpose(0, 1)[None] for x in (queries, keys, values))

@@ -15,6 +15,8 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 # The heads that a projection yields. In "qgkv" a gate follows each query, in "qk" the values are the keys
 # before their norm and rotation, and "q" is for a layer that reads another's cache.
 Layout = Literal["qkv", "qgkv", "qk", "q"]
+# Whether a picture's rows see one another: within the window, or even beyond it.
+TwoWay = Literal["within", "beyond"] | None
 Filter = Literal["bilinear", "bicubic", "lanczos"]
 W = TypeVar("W", default=Any)
 
@@ -61,7 +63,7 @@ class Attention:
     group: int = 0  # which of a batch's page tables it uses
     v_norm: Norm | None = None
     layout: Layout = "qkv"
-    two_way: bool = False  # whether a picture's rows see all of the picture
+    two_way: TwoWay = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,10 +131,10 @@ class Run(NamedTuple):
     rows: int
     cached: int  # the sequence's tokens before these
     table: int  # its row of the page tables
-    two_way: bool = False  # whether any of them sees later ones
+    two_way: int = 0  # the rows of its largest picture, if they see one another
 
     def is_long(self, short_run: int) -> bool:
-        return self.rows > short_run or self.two_way
+        return self.rows > short_run or self.two_way > 0
 
 
 class Batch:

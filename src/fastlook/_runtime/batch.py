@@ -48,10 +48,12 @@ def two_way_spans(sequence: Sequence, start: int, stop: int) -> list[slice]:
 
 def lay_out(chunks: list[Chunk[Sequence]], short_run: int) -> tuple[list[Chunk[Sequence]], list[Run]]:
     """Puts short runs first."""
-    runs = [
-        Run(0, rows, cached, each.table, bool(each.two_way and two_way_spans(each, cached, cached + rows)))
-        for each, cached, rows, *_ in chunks
-    ]
+    runs = []
+    for sequence, cached, rows, *_ in chunks:
+        spans = sequence.two_way and two_way_spans(sequence, cached, cached + rows)
+        runs.append(
+            Run(0, rows, cached, sequence.table, max(x.stop - x.start for x in spans) if spans else 0)
+        )
     order = sorted(range(len(runs)), key=lambda at: runs[at].is_long(short_run))
     firsts = accumulate((runs[at].rows for at in order), initial=0)
     return [chunks[at] for at in order], [

@@ -196,6 +196,11 @@ class Scheduler(Generic[S]):
             for pool in self.pools
             for at in range(self._first_page(pool, len(found)), len(found))
             if pool.group not in found[at].pages
+        ] or [  # such a picture's later rows may need keys that have left the window
+            span.start // self._page_size
+            for span in sequence.two_way
+            if span.start < len(found) * self._page_size < span.stop
+            and any(span.stop - span.start > pool.window for pool in self.pools if pool.window)
         ]:
             del found[min(gaps) :]
         return found

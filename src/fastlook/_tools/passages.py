@@ -58,11 +58,11 @@ def embed_passage(runner: Runner, prompt: Prompt, answer: abc.Sequence[int]) -> 
 def run_passage(decoder: Decoder, passage: Passage, first_layer: int = 0) -> Tensor:
     """Every row's state after the decoder's blocks, which are the model's from `first_layer` on."""
     config, device, rows = decoder.config, decoder.ops.device, len(passage.hidden)
-    pages = -(-rows // PAGE_SIZE)
+    pages, ahead = -(-rows // PAGE_SIZE), int(passage.fields[AHEAD].max())
     tables = torch.arange(1, pages + 1, dtype=torch.int32, device=device).repeat(len(config.reaches), 1, 1)
-    described = batch.Shape(
-        rows, pages, long_runs=(Run(0, rows, 0, 0, bool(passage.fields[AHEAD].any())),)
-    ).batch(passage.fields[: SLOTS + len(tables)].to(device), tables)
+    described = batch.Shape(rows, pages, long_runs=(Run(0, rows, 0, 0, ahead and ahead + 1),)).batch(
+        passage.fields[: SLOTS + len(tables)].to(device), tables
+    )
     hidden = passage.hidden.to(device, copy=True)
     # Only the last keys of each kind are read again, so a block may write over those of the one before.
     specs = [block.mixer.cache for block in config.blocks]

@@ -116,7 +116,7 @@ def family(checkpoint: Checkpoint) -> Family:
     text = checkpoint.config.get_text_config()
     vision = None if text is checkpoint.config else Gemma3Vision(checkpoint)
     blocks = [read_block(text, kind, text) for kind in text.layer_types]
-    changes: dict[str, Any] = {"scale": text.query_pre_attn_scalar**-0.5, "two_way": vision is not None}
+    changes: dict[str, Any] = {"scale": text.query_pre_attn_scalar**-0.5, "two_way": vision and "within"}
     blocks = [replace(block, mixer=replace(block.mixer, **changes)) for block in blocks]
     cap = None if vision else text.final_logit_softcapping  # as in transformers
     return family_of_blocks(checkpoint, blocks, vision, norm_offset=1, logit_cap=cap)

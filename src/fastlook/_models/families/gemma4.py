@@ -103,7 +103,8 @@ def _read_block(text: Any, layer: int, two_way: bool) -> SandwichConfig:
     shares = layer >= text.num_hidden_layers - text.num_kv_shared_layers
     is_sliding, activation = block.mixer.window is not None, block.ffn.activation
     layout = "q" if shares else "qk" if text.attention_k_eq_v and not is_sliding else "qkv"
-    two_way &= is_sliding or "unified" in text.model_type  # as in transformers
+    # As in transformers, where the two kinds of model build their masks differently.
+    reach = "beyond" if "unified" in text.model_type else "within" if is_sliding else None
     experts = None
     if getattr(text, "enable_moe_block", False):
         experts = ExpertsConfig(
@@ -115,7 +116,7 @@ def _read_block(text: Any, layer: int, two_way: bool) -> SandwichConfig:
         )
     width = getattr(text, "hidden_size_per_layer_input", 0)
     return SandwichConfig(
-        replace(block.mixer, scale=1.0, v_norm=True, layout=layout, two_way=two_way),
+        replace(block.mixer, scale=1.0, v_norm=True, layout=layout, two_way=reach if two_way else None),
         replace(block.ffn, width=block.ffn.width * (2 if shares and text.use_double_wide_mlp else 1)),
         experts=experts,
         per_layer=PerLayerGateConfig(width, activation) if width else None,

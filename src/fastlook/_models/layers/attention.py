@@ -10,7 +10,7 @@ from fastlook._models.layers.cache_specs import CacheSpec, paged_kv
 from fastlook._models.layers.loader import Loader, Projection
 from fastlook._models.layers.rotary import RotaryConfig
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Attention, Batch, Layout, Linear, LinearSpec, Norm, Rotation
+from fastlook._ops.types import Attention, Batch, Layout, Linear, LinearSpec, Norm, Rotation, TwoWay
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class AttentionConfig:
     qkv_bias: bool = False
     output_bias: bool = False
     layout: Layout = "qkv"
-    two_way: bool = False
+    two_way: TwoWay = None
 
     sharded: ClassVar = {"heads": "{} heads", "kv_heads": "{} key-value heads"}
 

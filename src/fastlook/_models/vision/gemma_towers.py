@@ -103,8 +103,10 @@ class PooledTowerConfig(CellEmbedderConfig):
 
     @property
     def parameters(self) -> int:
-        block = 4 * self.width + 3 * aligned(self.inner) + 5
-        return self.width * (self.depth * block + 3 * self.patch**2 + 2 * self.places + self.out_width)
+        block = self.width * (4 * self.width + 3 * aligned(self.inner) + 4)
+        block += 3 * self.width // self.heads + 7 * len(_BOUNDS) * self.clips
+        ends = 3 * self.patch**2 + 2 * self.places + self.out_width + 1 + 2 * self.standardizes
+        return self.depth * block + self.width * ends
 
     def working_bytes(self, cells: int, itemsize: int) -> int:
         row = max(20 * self.width, 3 * self.width + 5 * aligned(self.inner))
