@@ -161,7 +161,7 @@ def test_images_are_shrunk_only_when_they_overflow_and_leave_room_for_an_answer(
         ([{"role": "user"}], {}, "prompt", "no content"),
         ([{"role": "user", "content": 5}], {}, "prompt", "not int"),
         ([user(text(5))], {}, "prompt", "not int"),
-        ([user({"type": "video"})], {}, "prompt", "'video'"),
+        ([user({"type": "audio"})], {}, "prompt", "'audio'"),
         ([user({"type": "image_url", "image_url": {}})], {}, "prompt", "no url"),
         ([user({"type": "image", "image": WIDE, "detail": "huge"})], {}, "prompt", "'huge'"),
         ([{"role": "assistant", "tool_calls": "f"}], {}, "prompt", "must be a list"),

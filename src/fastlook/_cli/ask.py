@@ -23,17 +23,27 @@ _USAGE = 'The question comes first, in quotes: fastlook ask "What is this?" phot
 def ask(
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="The question.")],
     images: Annotated[
-        list[str] | None, typer.Argument(metavar="IMAGE", help="Paths or URLs.", show_default=False)
+        list[str] | None,
+        typer.Argument(metavar="IMAGE", help="Paths or URLs of pictures and clips.", show_default=False),
     ] = None,
     *,
+    video: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="A clip whatever its name, such as a GIF. May be repeated."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the answer's fields as JSON.")] = False,
     loading: dict[str, Any],
     options: Options,
 ) -> None:
-    """Ask a question about some images, or none."""
+    """Ask a question about some images or clips, or none."""
+    from fastlook._media.video.reader import names_a_clip, open_clip
+
+    stills, limits = [each for each in images or [] if not names_a_clip(each)], loading.get("limits")
     # Read first: a mistyped path should not cost a download and a load.
     try:
-        pictures = [fastlook.read_image(image, limits=loading.get("limits")) for image in images or []]
+        pictures = [fastlook.read_image(image, limits=limits) for image in stills]
+        if clips := [*filter(names_a_clip, images or []), *(video or [])]:
+            options["videos"] = [open_clip(clip, limits) for clip in clips]
     except InputError as error:
         if _names_a_file(prompt) or any(map(_is_a_word, images or [])):
             raise InputError(f"{error} {_USAGE}", error.param) from None

@@ -11,6 +11,8 @@ from typing import Any
 
 from fastlook._engine.options import Options
 from fastlook._errors import InputError, LimitError
+from fastlook._models.video import FrameSampling
+from fastlook._prompt.messages import read_sampling
 from fastlook._prompt.thinking import SWITCH
 from fastlook._runtime.sampling import NEVER, Sampling
 
@@ -24,6 +26,7 @@ class Settings:
     sampling: Sampling
     max_tokens: int | None
     max_image_tokens: int | None
+    frames: FrameSampling
     stop: tuple[str, ...]
     stop_on_repeat: bool
     ignore_eos: bool
@@ -157,6 +160,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
         sampling=sampling,
         max_tokens=max_tokens,
         max_image_tokens=optional("max_image_tokens", 1),
+        frames=FrameSampling(**read_sampling(values)),
         stop=_stop_strings(values.get("stop", ())),
         stop_on_repeat=_flag("stop_on_repeat", values.get("stop_on_repeat", False)),
         ignore_eos=_flag("ignore_eos", values.get("ignore_eos", False)),

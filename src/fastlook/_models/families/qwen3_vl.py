@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._models.families import qwen2_vl
+from fastlook._models.families.qwen_video import Qwen3Video
 from fastlook._models.family import Family
 from fastlook._models.text_models import read_decoder
 
@@ -31,6 +32,6 @@ def family(checkpoint: Checkpoint) -> Family:
     kind = {"qwen3_vl_text": "qwen3", "qwen3_vl_moe_text": "qwen3_moe"}.get(text.model_type)
     return Family(
         read_decoder(checkpoint, kind, lambda n: [i % 3 * (i // 3 < shares[i % 3]) for i in range(n)]),
-        qwen2_vl.QwenVision(checkpoint, tower, prefixes=("model.visual", "visual")),
+        qwen2_vl.QwenVision(checkpoint, tower, ("model.visual", "visual"), Qwen3Video(checkpoint, tower)),
         body_prefixes=("model.language_model", "model"),
     )

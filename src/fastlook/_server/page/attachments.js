@@ -1,13 +1,13 @@
-// Pictures and PDFs waiting to be sent: picked, dropped, pasted or photographed.
+// Pictures, clips and PDFs waiting to be sent: picked, dropped, pasted or photographed.
 
 let attached = []; // of { name, url }, where url is a data URL of the file's own bytes
 let filesBeingRead = 0;
 
-// A PDF, or a format that the browser cannot draw, such as HEIC or TIFF, is shown by its name.
+// A clip, a PDF, or a format that the browser cannot draw, such as HEIC or TIFF, is shown by its name.
 function previewOf(file) {
   const label = $("file-template").content.firstElementChild.cloneNode(true);
   label.title = label.lastElementChild.textContent = file.name;
-  if (isPdf(file)) return label;
+  if (isPdf(file) || isVideo(file)) return label;
   const image = Object.assign(new Image(), { src: file.url, alt: file.name, title: file.name });
   image.onerror = () => image.replaceWith(label);
   return image;
@@ -47,12 +47,17 @@ async function attachFiles(files) {
   refreshComposer();
   for (const file of files) {
     // Browsers give no type to formats they do not know, so the server judges those.
-    if (file.type && !/^image\/|^application\/(pdf|octet-stream)$/.test(file.type)) {
+    const isClip = file.type.startsWith("video/") || /\.(mkv|mov|m4v|avi|flv|wmv|mts|m2ts)$/i.test(file.name);
+    if (isClip && !document.body.classList.contains("watches")) {
+      problems.push(`${file.name} is a video, and this model was not trained on video.`);
+      continue;
+    }
+    if (!isClip && file.type && !/^image\/|^application\/(pdf|octet-stream)$/.test(file.type)) {
       problems.push(`${file.name} is not an image or a PDF.`);
       continue;
     }
     try {
-      const url = await readAsDataUrl(file);
+      const url = await readAsDataUrl(isClip ? file.slice(0, file.size, "video/mp4") : file); // its bytes say which kind
       setAttached([...attached, { name: file.name, url }]);
     } catch {
       problems.push(`${file.name} cannot be read.`);

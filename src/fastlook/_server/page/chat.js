@@ -65,7 +65,7 @@ $("composer").oninput = refreshComposer;
 $("composer").onsubmit = async (event) => {
   event.preventDefault();
   if ($("send").disabled) return;
-  const fallback = attached.some(isPdf) ? "Summarize this document." : "Describe this image.";
+  const fallback = attached.some(isPdf) ? "Summarize this document." : `Describe this ${attached.some(isVideo) ? "video" : "image"}.`;
   const turn = { text: $("question").value.trim() || fallback, files: attached };
   $("question").value = "";
   setAttached([]);

@@ -24,6 +24,9 @@ function showModel(model) {
   showStatus(model.id.split("/").filter(Boolean).pop(), true);
   $("model").title = model.id;
   document.body.classList.toggle("blind", !model.supports_images);
+  document.body.classList.toggle("watches", Boolean(model.supports_video));
+  $("files").accept = $("files").accept.replace(",video/*", "") + (model.supports_video ? ",video/*" : "");
+  $("drop-zone").querySelector("strong").textContent = `Choose an image${model.supports_video ? ", a video" : ""} or a PDF`;
   document.body.classList.toggle("thinks", Boolean(model.supports_thinking));
 }
 

@@ -19,10 +19,11 @@ _ANY_OBJECT = {"type": "object"}
 
 @dataclass(frozen=True, eq=False)
 class Attachment:
-    """A picture or a file as the client named it. The prompt holds only an empty place for it."""
+    """A picture, a clip or a file as the client named it. The prompt holds only an empty place for it."""
 
     url: str
     param: str  # where it was in the request
+    is_video: bool = False
 
 
 @dataclass(frozen=True)
