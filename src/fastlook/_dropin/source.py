@@ -52,7 +52,7 @@ def _fused_layers(model: nn.Module) -> Iterator[list[nn.Linear]]:
     for module in model.modules():
         for names in _FUSED:
             layers = [layer for name in names if type(layer := getattr(module, name, None)) is nn.Linear]
-            if len(layers) == len(names):
+            if len(layers) > 1:  # where keys serve as values, there is no v_proj
                 yield layers
 
 
