@@ -230,6 +230,29 @@ def test_other_presets(preset):
         assert set(model._runner.ops.launcher.modules) == compiled
 
 
+@pytest.mark.parametrize("preset", ["qwen3.5-9b", "qwen3.6-35b-a3b", "gemma-4-e4b", "gemma-4-26b-a4b"])
+def test_recurrent_layers_experts_and_gemma(preset, monkeypatch):
+    judge = judge_of(preset)
+    with judge.load(context=4096) as model:
+        ops = model._runner.ops
+        compiled = set(ops.launcher.modules)
+        assert judge.passes(judge.engine_logits(model))
+        assert judge.passes(trace_logits(model, judge.question, [judge.photo], forced=judge.forced))
+        assert model.stats().cached_tokens > 250
+
+        beside = [model.stream("Go on. " * n, max_tokens=200, ignore_eos=True) for n in range(1, 12)]
+        assert judge.passes(trace_logits(model, judge.question, [judge.photo], forced=judge.forced))
+        for stream in beside:
+            stream.close()
+        for size in ((31, 639), (1, 1), (1700, 1200)):
+            model.generate("And this?", [random_image(*size)], max_tokens=2)
+        assert set(ops.launcher.modules) == compiled
+
+        merge = ops.merge_features  # a picture's rows in the wrong order
+        monkeypatch.setattr(ops, "merge_features", lambda hidden, rows, x: merge(hidden, rows, x.flip(0)))
+        assert not judge.passes(judge.engine_logits(model))
+
+
 @pytest.mark.parametrize("quantize", [None, "int4"])
 def test_experts(quantize):
     """With fewer layers, since the oracle holds them in float32."""

@@ -1,17 +1,24 @@
 """Small models on the kernels, against transformers in float32."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.model import load_checkpoint
 from fastlook._kernels.packing import Format
+from fastlook._models.registry import family_of
 from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
 from tests.support.tracing import trace_logits
 
 FORCED = [40, 50, 60, 70, 80, 90]
-EMULATED = ("llava_next", "qwen3_vl")
+EMULATED = ("llava_next", "qwen3_vl", "qwen3_5_moe", "gemma4")
+
+
+def small_enough_for_float16(checkpoint):
+    return replace(family_of(checkpoint), overflows_float16=False)
 
 
 @pytest.mark.parametrize(
@@ -23,7 +30,11 @@ def test_logits_in_float16(fast_ops, family):
     prompt = "What is there to say of the things that are in here?"
     expected = reference_logits(folder, prompt, images, forced=FORCED)
     with load_checkpoint(
-        open_checkpoint(folder), device=ops.device, dtype=ops.dtype, ops=lambda *_: ops
+        open_checkpoint(folder),
+        device=ops.device,
+        dtype=ops.dtype,
+        ops=lambda *_: ops,
+        describe=small_enough_for_float16,
     ) as model:
         for _ in ("fresh", "from the prefix cache"):
             actual = trace_logits(model, prompt, images, forced=FORCED)

@@ -23,6 +23,10 @@ def reference_processor(folder):
         return transformers.AutoTokenizer.from_pretrained(folder)
     processor = transformers.AutoProcessor.from_pretrained(folder)
     processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil")
+    if type(processor).__name__ == "Gemma4UnifiedProcessor":  # which has no Pillow backend
+        own = transformers.Gemma4ImageProcessorPil().aspect_ratio_preserving_resize
+        resize = lambda image, **options: torch.from_numpy(own(image.numpy(), **options))  # noqa: E731
+        processor.image_processor.aspect_ratio_preserving_resize = resize
     return processor
 
 
@@ -44,6 +48,7 @@ def with_forced(inputs, forced):
     """The inputs followed by all but the last of `forced`, so that one pass predicts each of them."""
     fed = torch.tensor([forced[:-1]], dtype=torch.long, device=inputs["input_ids"].device)
     tails = {"input_ids": fed, "attention_mask": torch.ones_like(fed), "mm_token_type_ids": 0 * fed}
+    tails["token_type_ids"] = 0 * fed
     return inputs | {
         name: torch.cat((inputs[name], tail), 1) for name, tail in tails.items() if name in inputs
     }

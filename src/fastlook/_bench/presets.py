@@ -145,7 +145,8 @@ def _smolvlm() -> Preset:
 def _qwen(
     config: dict[str, Any], pixels: tuple[int, int], colors: dict[str, Any], processor: str, opening: str = ""
 ) -> Preset:
-    ids = {"vision_start": 151652, "vision_end": 151653, "image": 151655, "video": 151656}
+    first = 248044 if config["model_type"].startswith("qwen3_5") else 151643
+    ids = {"vision_start": first + 9, "vision_end": first + 10, "image": first + 12, "video": first + 13}
     return Preset(
         config=config | {f"{name}_token_id": token for name, token in ids.items()},
         image_config={
@@ -165,9 +166,9 @@ def _qwen(
             opening=opening,
         ),
         special_tokens={
-            "<|endoftext|>": 151643,
-            "<|im_start|>": 151644,
-            "<|im_end|>": 151645,
+            "<|endoftext|>": first,
+            "<|im_start|>": first + 1,
+            "<|im_end|>": first + 2,
             "<|vision_start|>": ids["vision_start"],
             "<|vision_end|>": ids["vision_end"],
             "<|image_pad|>": ids["image"],
@@ -190,9 +191,9 @@ def _qwen3_vl(text: dict[str, Any], tower: dict[str, Any], *, tied: bool) -> Pre
             "rope_scaling": rotary,
             "tie_word_embeddings": tied,
         },
-        "vision_config": tower
+        "vision_config": {"num_heads": 16}
+        | tower
         | {
-            "num_heads": 16,
             "patch_size": 16,
             "num_position_embeddings": 2304,
             "out_hidden_size": text["hidden_size"],
@@ -205,6 +206,64 @@ def _qwen3_vl(text: dict[str, Any], tower: dict[str, Any], *, tied: bool) -> Pre
         "size": {"shortest_edge": 4096, "longest_edge": 25165824},
     }
     return replace(preset, processor_config=preset.processor_config | {"video_processor": video})
+
+
+def _qwen3_5(
+    hidden: int, inner: int, layers: int, heads: tuple[int, int, int], tower: dict[str, Any], **experts: int
+) -> Preset:
+    """`heads` are those of queries, of keys, and of the recurrent layers' values."""
+    text = _decoder(
+        f"qwen3_5{'_moe' * bool(experts)}_text", 248320, hidden, inner, layers, heads[:2], **experts
+    )
+    base = _qwen3_vl(text, tower | {"deepstack_visual_indexes": []}, tied=hidden < 2048)
+    rotary = {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [11, 11, 10],
+    }
+    text |= {"head_dim": 256, "max_position_embeddings": 262144, "rope_parameters": rotary}
+    text |= {"linear_num_key_heads": 16, "linear_num_value_heads": heads[2]}
+    return replace(base, config=base.config | {"text_config": text})
+
+
+def _gemma4(text: dict[str, Any], period: int, tower: dict[str, Any]) -> Preset:
+    """Every `period`-th layer is global."""
+    kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
+    roles = {"pad": ("<pad>", 0), "eos": ("<eos>", 1), "bos": ("<bos>", 2), "boi": ("<|image>", 255999)}
+    roles |= {"image": ("<|image|>", 258880), "eoi": ("<image|>", 258882), "audio": ("<|audio|>", 258881)}
+    roles |= {"boa": ("<|audio>", 256000), "eoa": ("<audio|>", 258883)}
+    text = text | {
+        "layer_types": kinds * (text["num_hidden_layers"] // period),
+        "final_logit_softcapping": 30.0,
+    }
+    return Preset(
+        config={"model_type": "gemma4", "text_config": text, "vision_config": tower},
+        image_config={"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 280},
+        processor_config={"processor_class": "Gemma4Processor"},
+        template=_template(
+            "<|turn>{{ message.role + '\\n' }}PARTS<turn|>{{ '\\n' }}",
+            image="<|image|>",
+            reply="<|turn>model\n",
+            opening="<bos>",
+        ),
+        special_tokens=dict(roles.values()) | {"<|turn>": 105, "<turn|>": 106, "<|video|>": 258884},
+        token_roles={f"{role}_token": token for role, (token, _) in roles.items()},
+    )
+
+
+def _small_gemma4(hidden: int, inner: int, layers: int, kv_heads: int, period: int, **rest: Any) -> Preset:
+    text = _decoder("gemma4_text", 262144, hidden, inner, layers, (8, kv_heads), **rest)
+    return _gemma4(text, period, {"num_hidden_layers": 16, "use_clipped_linears": True})
+
+
+def _large_gemma4(hidden: int, inner: int, layers: int, heads: int, **rest: Any) -> Preset:
+    text = _decoder("gemma4_text", 262144, hidden, inner, layers, (heads, heads // 2), **rest)
+    text |= {"attention_k_eq_v": True, "num_global_key_value_heads": heads // 8, "sliding_window": 1024}
+    text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
+    tower = {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "standardize": True}
+    tower |= {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 72}
+    return _gemma4(text | {"max_position_embeddings": 262144}, 6, tower)
 
 
 def _qwen2_5_vl() -> Preset:
@@ -280,4 +339,22 @@ PRESETS = {
         tied=True,
     ),
     "qwen2.5-vl-7b": _qwen2_5_vl(),
+    "qwen3.5-0.8b": _qwen3_5(
+        1024,
+        3584,
+        24,
+        (8, 2, 16),
+        {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12},
+    ),
+    "qwen3.5-9b": _qwen3_5(4096, 12288, 32, (16, 4, 32), _LARGE_QWEN3_TOWER),
+    "qwen3.5-27b": _qwen3_5(5120, 17408, 64, (24, 4, 48), _LARGE_QWEN3_TOWER),
+    "qwen3.6-35b-a3b": _qwen3_5(
+        2048, 512, 40, (16, 2, 32), _LARGE_QWEN3_TOWER, num_experts=256, num_experts_per_tok=8
+    ),
+    "gemma-4-e2b": _small_gemma4(1536, 6144, 35, 1, 5, num_kv_shared_layers=20, use_double_wide_mlp=True),
+    "gemma-4-e4b": _small_gemma4(2560, 10240, 42, 2, 6, num_kv_shared_layers=18),
+    "gemma-4-26b-a4b": _large_gemma4(
+        2816, 2112, 30, 16, enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704
+    ),
+    "gemma-4-31b": _large_gemma4(5376, 21504, 60, 32),
 }

@@ -35,7 +35,7 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"
         )
-    source = RandomSource() if settings.draws_weights else checkpoint.weights
+    source = RandomSource(checkpoint.config.model_type) if settings.draws_weights else checkpoint.weights
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )
@@ -58,6 +58,10 @@ class _TimedSource(WeightSource):
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         with _device_time(self._stopwatch, device):
             return self._source.matrix(name, shape, device, dtype)
+
+    def pinned(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+        with _device_time(self._stopwatch, device):
+            return self._source.pinned(name, shape, device, dtype)
 
     def quantize(self, matrix: Tensor, quantizer: Quantizer) -> Weight:
         with _device_time(self._stopwatch, matrix.device):

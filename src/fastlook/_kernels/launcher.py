@@ -12,7 +12,7 @@ from torch import Tensor
 from fastlook._kernels.compiler import Program, cached_binary, checked
 
 Argument = Tensor | int | float | bytes | None  # bytes come last, and fill a struct
-MAX_STRUCT_BYTES = 2048  # holds the inputs of a step of 64 rows
+MAX_STRUCT_BYTES = 2560  # holds the inputs of a step of 64 rows
 _MAX_ARGUMENTS = 16
 _FLOAT, _WORD = struct.Struct("<f4x"), struct.Struct("<q")
 
@@ -21,6 +21,7 @@ class Card(NamedTuple):
     architecture: int  # 90 for sm_90
     multiprocessors: int
     shared_bytes: int  # per multiprocessor
+    is_integrated: bool = False  # its memory is the host's
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
@@ -29,6 +30,7 @@ class Card(NamedTuple):
             10 * found.major + found.minor,
             found.multi_processor_count,
             found.shared_memory_per_multiprocessor,
+            bool(found.is_integrated),
         )
 
 

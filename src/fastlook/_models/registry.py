@@ -1,11 +1,12 @@
 """Finds the family that runs a checkpoint."""
 
 from collections.abc import Callable
-from functools import partial
 
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
 from fastlook._models.families import (
+    gemma3,
+    gemma4,
     llava,
     llava_next,
     llava_onevision,
@@ -24,8 +25,9 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "llava_onevision": llava_onevision.family,
     "qwen2_vl": qwen2_vl.family,
     "qwen2_5_vl": qwen2_5_vl.family,
-    "qwen3_vl": qwen3_vl.family,
-    "qwen3_vl_moe": partial(qwen3_vl.family, text_model="qwen3_moe"),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), qwen3_vl.family),
+    **dict.fromkeys(("gemma3", "gemma3_text"), gemma3.family),
+    **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), gemma4.family),
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
     **dict.fromkeys(TEXT_MODELS, text_family),

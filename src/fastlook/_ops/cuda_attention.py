@@ -26,7 +26,8 @@ class CudaAttention(Ops):
         super().__init__(device, dtype)
         self.launcher = launcher
         self._paged: dict[tuple[int, int, int], PagedAttention] = {}
-        self._has_torch_flash = device.type == "cuda" and launcher.card.architecture >= 80
+        is_built = torch.backends.cuda.is_flash_attention_available()  # not on Windows
+        self._has_torch_flash = is_built and device.type == "cuda" and launcher.card.architecture >= 80
         self._window_starts: tuple[list[int], Tensor] | None = None
 
     def attend_paged(
@@ -45,12 +46,22 @@ class CudaAttention(Ops):
             self._paged_for(attention)(queries, cache, *fields, *scoring, batch.one_run, out)
 
     def attend_run(
-        self, qkv: Tensor, attention: Attention, cache: Tensor, pages: Tensor, run: Run, out: Tensor
+        self,
+        qkv: Tensor,
+        attention: Attention,
+        cache: Tensor,
+        pages: Tensor,
+        run: Run,
+        ahead: Tensor | None,
+        out: Tensor,
     ) -> Tensor:
-        if not flash.serves(self.launcher.card, attention.head_dim):
-            return super().attend_run(qkv, attention, cache, pages, run, out)
+        leaves_window = attention.two_way == "beyond" and run.two_way > (attention.window or run.two_way)
+        if leaves_window or not flash.serves(self.launcher.card, attention.head_dim):
+            return super().attend_run(qkv, attention, cache, pages, run, ahead, out)
         queries, length = qkv[:, : attention.heads], run.cached + run.rows
-        flash.over_pages(self.launcher, queries, cache, pages, length, attention.window, attention.scale, out)
+        flash.over_pages(
+            self.launcher, queries, cache, pages, length, attention.window, attention.scale, ahead, out
+        )
         return out
 
     def _paged_for(self, attention: Attention) -> PagedAttention:

@@ -22,7 +22,6 @@ class DeltaScan:
         before, after, log, queries, values, betas = (code.pointer(name, "float") for name in names)
         start, stop = code.integer("start"), code.integer("stop")
         dim, offsets = self.dim, range(0, self.dim, code.lanes)
-        keys, updates, decays = (log + sum(self.record[:part]) for part in (1, 2, 3))
 
         def dot(state: list[Variable], vector: Pointer) -> Value:
             terms = [
@@ -33,6 +32,7 @@ class DeltaScan:
             return fold(terms[0])
 
         for task in code.tasks(code.index(self.heads * dim // _ROWS_PER_TASK)):
+            keys, updates, decays = (log + sum(self.record[:part]) for part in (1, 2, 3))
             for row in code.range(task * _ROWS_PER_TASK, (task + 1) * _ROWS_PER_TASK):
                 head, key_start = row // dim, row // (dim * self.heads // self.key_heads) * dim
                 state = [code.variable((before + row * dim + at).load(code.lanes)) for at in offsets]
