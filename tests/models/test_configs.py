@@ -12,7 +12,7 @@ from fastlook._errors import LoadError
 from fastlook._models import registry
 from fastlook._models.registry import family_of
 from tests.models.loading import described
-from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import RECIPES, tiny_checkpoint
 from tests.support.command import python
 
 LLAMA3 = {
@@ -25,7 +25,7 @@ YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768
 
 
 def test_every_family_has_a_tiny_checkpoint():
-    assert set(FAMILIES) == set(registry.FAMILIES)
+    assert set(RECIPES) - {"gemma4_moe"} == set(registry.FAMILIES)
 
 
 @pytest.mark.parametrize(

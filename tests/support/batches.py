@@ -20,6 +20,9 @@ def moved(value, device, dtype=None):
         return Batch(
             moved(value.fields, device), moved(value.page_tables, device), value.long_runs, value.one_run
         )
+    if isinstance(value, tuple):
+        parts = [moved(part, device, dtype) for part in value]
+        return type(value)(*parts) if hasattr(value, "_fields") else tuple(parts)
     if is_dataclass(value):
         return replace(value, **{f.name: moved(getattr(value, f.name), device, dtype) for f in fields(value)})
     return value
@@ -54,7 +57,7 @@ def make_batch(sequences, padding=0, short_run=64):
             long_runs.append(Run(len(rows), new, cached, table))
         for place in range(cached, cached + new):
             slot = int(page_table[table, place // PAGE_SIZE]) * PAGE_SIZE + place % PAGE_SIZE
-            rows.append((0, place, place + 1, 2 * place, place + 1, cached, table, slot))
+            rows.append((0, place, place + 1, 2 * place, place + 1, cached, table, 0, slot))
     one_run = len(sequences) - len(long_runs) == 1
-    columns = torch.tensor(rows + [(0,) * 8] * padding, dtype=torch.int32).T.contiguous()
+    columns = torch.tensor(rows + [(0,) * 9] * padding, dtype=torch.int32).T.contiguous()
     return Batch(columns, page_table[None], tuple(long_runs), one_run), page_table.numel() + 1

@@ -33,10 +33,19 @@ def unfilled_model(folder: Path, device: torch.device, dtype: torch.dtype) -> An
 
 def random_model(folder: Path, device: torch.device, dtype: torch.dtype) -> Any:
     """A preset's model, with the very weights that fastlook draws on that device."""
-    model, source = unfilled_model(folder, device, dtype), RandomSource()
-    for name, parameter in model.named_parameters():
-        parameter.copy_(source.tensor(name, tuple(parameter.shape), device, dtype))
+    model = unfilled_model(folder, device, dtype)
+    source = RandomSource(model.config.model_type)
+    for name, tensor in stored_tensors(model):
+        tensor.copy_(source.tensor(name, tuple(tensor.shape), device, dtype))
     return model
+
+
+def stored_tensors(model: Any) -> list[tuple[str, Tensor]]:
+    """Those that a checkpoint holds."""
+    saved = model.state_dict().keys()
+    return [
+        (name, each) for name, each in (*model.named_parameters(), *model.named_buffers()) if name in saved
+    ]
 
 
 def model_inputs(
@@ -66,9 +75,10 @@ def save_weights(folder: Path, device: torch.device) -> None:
 
 
 def _shards(folder: Path, device: torch.device) -> Iterator[dict[str, Tensor]]:
-    source = RandomSource()
+    model = unfilled_model(folder, torch.device("meta"), torch.bfloat16)
+    source = RandomSource(model.config.model_type)
     shard: dict[str, Tensor] = {}
-    for name, parameter in unfilled_model(folder, torch.device("meta"), torch.bfloat16).named_parameters():
+    for name, parameter in stored_tensors(model):
         if sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
             yield shard
             shard = {}
