@@ -28,9 +28,9 @@ def connected(address: str, workers: int | None) -> Iterator[None]:
     # For "auto", Ray takes the address from the environment.
     if "://" in (os.environ.get("RAY_ADDRESS", "") if address == "auto" else address):
         raise InputError(
-            f"Ray Data does not run over Ray Client, so {'RAY_ADDRESS' if address == 'auto' else '--ray'} "
+            f"fastlook does not run over Ray Client, so {'RAY_ADDRESS' if address == 'auto' else '--ray'} "
             "cannot be a URL. Run this command on a machine of the cluster with --ray auto or HOST:PORT, "
-            "or send it there: ray job submit -- fastlook batch ... --ray auto",
+            "or send it there: ray job submit -- fastlook ... --ray auto",
             "ray",
         )
     # Ray reads these when it is imported.

@@ -15,7 +15,7 @@ from typing import Any
 
 from fastlook._batch.ray_cluster import connected, share_out
 from fastlook._batch.settings import CHECKPOINT_OPTIONS
-from fastlook._errors import InputError, LoadError
+from fastlook._errors import LoadError
 from fastlook._server.replicas.dispatcher import Dispatcher
 from fastlook._server.replicas.replica import FAILURE_MARK, Replica
 from fastlook._server.settings import Settings
@@ -31,10 +31,6 @@ def deployed(
     """Returns once every replica has loaded."""
     if find_spec("ray") is None:
         raise LoadError(_NEEDS_RAY)
-    if "://" in address:
-        raise InputError(
-            "--ray takes local, auto or HOST:PORT. Run serve on a machine of the cluster.", "ray"
-        )
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call during shutdown would start a Ray of its own
     ranks = loading.get("tensor_parallel", 1)
     loading = loading | {
