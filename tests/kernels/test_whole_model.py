@@ -26,7 +26,7 @@ def small_enough_for_float16(checkpoint):
 )
 def test_logits_in_float16(fast_ops, family):
     folder, ops = tiny_checkpoint(family), fast_ops(torch.float16)
-    images = [random_image(150, 90)] if family in VISION_FAMILIES else None
+    images = [random_image(150, 91)] if family in VISION_FAMILIES else None  # on which no experts nearly tie
     prompt = "What is there to say of the things that are in here?"
     expected = reference_logits(folder, prompt, images, forced=FORCED)
     with load_checkpoint(

@@ -31,10 +31,7 @@ class DeltaKernels:
     def __init__(self, launcher: Launcher, key_heads: int, heads: int, dim: int) -> None:
         self._launcher, self._key_heads, self._heads, self._dim = launcher, key_heads, heads, dim
         shape = {"KEY_HEADS": key_heads, "HEADS": heads, "DIM": dim}
-        shared = 4 * _CHUNK * (4 * dim + 3)
-        self.step_kernel = Kernel(
-            Program.of("delta_step.cu", **shape, SHARED_BYTES=shared), "delta_step", 4 * dim, shared
-        )
+        self.step_kernel = Kernel(Program.of("delta_step.cu", **shape), "delta_step", 4 * dim)
         keys, warps = 2 * _CHUNK * (2 * dim + 16), min(dim // 16, 4)
         self._chunk_bytes = key_heads * keys + heads * (_TIES_BYTES + 32 * dim)
         shared = 4 * (keys + _TIES_BYTES + 512 * warps)

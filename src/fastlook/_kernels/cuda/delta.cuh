@@ -5,15 +5,21 @@
 
 constexpr int KEYS = KEY_HEADS * DIM, VALUES = HEADS * DIM, CHANNELS = 2 * KEYS + VALUES, GROUP = HEADS / KEY_HEADS;
 
+// A row of `gates` has each head's b, then each head's a.
+struct Decay {
+  float rate, bias;
+
+  INLINE float of(Element a) const {
+    const float x = to_float(a) + bias;
+    return __expf(rate * (x > 20 ? x : log1pf(__expf(x))));
+  }
+};
+
 struct Parameters {
   float4 taps[CHANNELS];
   float norm[DIM], rates[HEADS], biases[HEADS];
 
-  // A row of `gates` has each head's b, then each head's a.
-  INLINE float log_decay(const Element* gates, int head) const {
-    const float a = to_float(gates[HEADS + head]) + biases[head];
-    return rates[head] * (a > 20 ? a : log1pf(__expf(a)));
-  }
+  INLINE Decay decay_of(int head) const { return {rates[head], biases[head]}; }
 };
 
 struct alignas(16) Record {
@@ -35,23 +41,4 @@ struct Convolution {
     inputs[0] = inputs[1], inputs[1] = inputs[2], inputs[2] = input;
     return activated<SILU>(sum);
   }
-};
-
-// A warp's view of one head's vector.
-struct Spread {
-  float at[DIM / 32];
-
-  INLINE static Spread of(const float* vector) {
-    Spread out;
-#pragma unroll
-    for (int i = 0; i < DIM / 32; i++) out.at[i] = vector[32 * i + threadIdx.x % 32];
-    return out;
-  }
-  INLINE float dot(const Spread& other) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < DIM / 32; i++) sum += at[i] * other.at[i];
-    return across_lanes(sum, Sum());
-  }
-  INLINE float inverse_length() const { return rsqrtf(dot(*this) + 1e-6f); }
 };

@@ -30,6 +30,25 @@ struct Stage {
 };
 static_assert(sizeof(Chunk) == CHUNK_BYTES && sizeof(Stage) * STAGES == SHARED_BYTES, "delta.py must mirror these");
 
+// A warp's view of one head's vector.
+struct Spread {
+  float at[DIM / 32];
+
+  INLINE static Spread of(const float* vector) {
+    Spread out;
+#pragma unroll
+    for (int i = 0; i < DIM / 32; i++) out.at[i] = vector[32 * i + threadIdx.x % 32];
+    return out;
+  }
+  INLINE float dot(const Spread& other) const {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < DIM / 32; i++) sum += at[i] * other.at[i];
+    return across_lanes(sum, Sum());
+  }
+  INLINE float inverse_length() const { return rsqrtf(dot(*this) + 1e-6f); }
+};
+
 template <bool TRANSPOSED, class Rows>
 INLINE uint4 load_square(const Rows& rows, int slice) {
   return load_matrices<TRANSPOSED>((const uint4*)rows[threadIdx.x % 16] + 2 * slice + threadIdx.x % 32 / 16);
@@ -101,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(2 * DIM) prepare(
   for (int head = key_head * GROUP + warp; head < (key_head + 1) * GROUP; head += THREADS / 32) {
     const int column = lane % PAGE_SIZE;
     const Element* own = gates + (Offset)(chunk * PAGE_SIZE + column) * gate_stride;
-    const float beta = sigmoid(to_float(own[head])), decay = __expf(parameters->log_decay(own, head));
+    const float beta = sigmoid(to_float(own[head])), decay = parameters->decay_of(head).of(own[HEADS + head]);
     Ties& ties = chunks[chunk].heads[head].ties;
     float solved[PAGE_SIZE], since_column = 0, since_start = 1;  // all decayed up to the row at hand
 #pragma unroll
