@@ -185,7 +185,11 @@ def _plain(name: str) -> str:
 
 def _find(weights: WeightSource, name: str) -> str | None:
     plain = _plain(name)
-    spellings = (plain, plain.replace("vision_tower.", "vision_tower.vision_model."))
+    spellings = (
+        plain,
+        plain.replace("vision_tower.", "vision_tower.vision_model."),
+        re.sub(r"^projector\.", "mlp_AR.", plain),
+    )
     return next(filter(weights.has, (p + spelling for p in _PREFIXES for spelling in spellings)), None)
 
 

@@ -6,9 +6,12 @@ from functools import partial
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._errors import LoadError
 from fastlook._models.families import (
+    glm_ocr,
     llava,
     llava_next,
     llava_onevision,
+    mistral3,
+    paddleocr_vl,
     qwen2_5_vl,
     qwen2_vl,
     qwen3_vl,
@@ -28,6 +31,10 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen3_vl_moe": partial(qwen3_vl.family, text_model="qwen3_moe"),
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
+    "glm_ocr": glm_ocr.family,
+    "paddleocr_vl": paddleocr_vl.family,
+    "lighton_ocr": mistral3.family,
+    "mistral3": mistral3.family,
     **dict.fromkeys(TEXT_MODELS, text_family),
 }
 

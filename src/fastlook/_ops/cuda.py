@@ -129,11 +129,12 @@ class CudaOps(CudaAttention):
         for_each(self.launcher, "rotary_table", out.numel() // 2, *arguments)
         return out
 
-    def rotate(self, x: Tensor, table: Tensor) -> None:
+    def rotate(self, x: Tensor, table: Tensor, norm: Norm | None = None) -> None:
         if x.shape[2] % 4 or x.stride()[1:] != (x.shape[2], 1):
-            super().rotate(x, table)
+            super().rotate(x, table, norm)
         else:
-            rowwise.rotate(self.launcher, x, table.contiguous())
+            norms = (norm.weight, norm.weight, float(norm.eps)) if norm else None
+            rowwise.rotate(self.launcher, x, table.contiguous(), norms)
 
     def linear(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         matmuls, residual = self._matmuls, spec.residual

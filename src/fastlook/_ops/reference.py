@@ -116,8 +116,10 @@ class Ops:
         angles = positions[axes].T.float() * frequencies
         return torch.stack((angles.cos(), angles.sin()), dim=-1) * gain
 
-    def rotate(self, x: Tensor, table: Tensor) -> None:
-        """Turns each pair (i, i + pairs) of x [rows, heads, head_dim], in place."""
+    def rotate(self, x: Tensor, table: Tensor, norm: Norm | None = None) -> None:
+        """Turns each pair (i, i + pairs) of x [rows, heads, head_dim], in place, after each head's `norm`."""
+        if norm:
+            x.copy_(Ops.rms_norm(self, x, norm))
         cos, sin = table[:, None].unbind(-1)
         turned = x[..., : 2 * table.shape[1]]
         first, second = turned.float().chunk(2, dim=-1)

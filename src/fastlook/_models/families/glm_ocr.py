@@ -59,7 +59,10 @@ class GlmVision(qwen2_vl.QwenVision):
         ids = [config.image_start_token_id, config.image_token_id, config.image_end_token_id]
         self.placeholder = "".join(checkpoint.tokenizer.convert_ids_to_tokens(ids))
         # Its bounds count the pixels of every frame.
-        self._min_pixels, self._max_pixels = self._min_pixels // tower.frames, self._max_pixels // tower.frames
+        self._min_pixels, self._max_pixels = (
+            self._min_pixels // tower.frames,
+            self._max_pixels // tower.frames,
+        )
         check_image_settings(
             checkpoint,
             ("Glm4",),
@@ -85,7 +88,9 @@ class GlmVision(qwen2_vl.QwenVision):
 def family(checkpoint: Checkpoint) -> Family:
     """Layers past `num_hidden_layers`, which predict further tokens, are not read."""
     text, vision = checkpoint.config.text_config, checkpoint.config.vision_config
-    tower = qwen2_vl.read_tower(vision, _NAMES, vision.hidden_size, vision.intermediate_size, vision.out_hidden_size)
+    tower = qwen2_vl.read_tower(
+        vision, _NAMES, vision.hidden_size, vision.intermediate_size, vision.out_hidden_size
+    )
     blocks = replace(tower.transformer, rms=True, eps=vision.rms_norm_eps, biased=vision.attention_bias)
     decoder = read_decoder(checkpoint, "qwen2", lambda _: qwen2_vl.sectioned_axes(text, (8, 12, 12)))
     assert isinstance(attention := decoder.blocks[0].mixer, AttentionConfig)

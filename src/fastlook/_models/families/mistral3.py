@@ -90,7 +90,9 @@ class PixtralVision(Vision):
             self._step = step["height"] if isinstance(step, dict) else step
         else:
             for name, usual in (("image_break_token", "[IMG_BREAK]"), ("image_end_token", "[IMG_END]")):
-                self._row_ends.append(checkpoint.tokenizer.get_added_vocab()[checkpoint.processor_config.get(name, usual)])
+                self._row_ends.append(
+                    checkpoint.tokenizer.get_added_vocab()[checkpoint.processor_config.get(name, usual)]
+                )
         check_image_settings(checkpoint, ("Pixtral",), do_resize=[True])
 
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> GridPlan:
@@ -117,7 +119,9 @@ class PixtralVision(Vision):
         scope = weights.find(*projectors, *(f"model.{name}" for name in projectors), holding="norm.weight")
         width, out, merge, patch = self.tower.out_width, self._text.hidden_size, self._merge, self.tower.patch
         norm = load_norm(scope, ops, "norm", width, self._text.rms_norm_eps * tower.gain**2, rms=True)
-        join = load_linear(scope, ops, ["patch_merger.merging_layer"], (width, width * merge**2), biased=False)
+        join = load_linear(
+            scope, ops, ["patch_merger.merging_layer"], (width, width * merge**2), biased=False
+        )
         first, second = (
             load_linear(scope, ops, [name], (out, columns), biased=self._biased)
             for name, columns in (("linear_1", width), ("linear_2", out))

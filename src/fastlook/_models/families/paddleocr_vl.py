@@ -55,7 +55,11 @@ class PaddleVision(QwenVision):
         ids = [config.vision_start_token_id, config.image_token_id, config.vision_end_token_id]
         self.placeholder = "".join(checkpoint.tokenizer.convert_ids_to_tokens(ids))
         check_image_settings(
-            checkpoint, ("PaddleOCR",), patch_size=[tower.patch], merge_size=[tower.merge], temporal_patch_size=[1]
+            checkpoint,
+            ("PaddleOCR",),
+            patch_size=[tower.patch],
+            merge_size=[tower.merge],
+            temporal_patch_size=[1],
         )
 
     def _native_grid(self, width: int, height: int) -> tuple[int, int]:
@@ -77,7 +81,9 @@ def family(checkpoint: Checkpoint) -> Family:
     text, vision = checkpoint.config.text_config, checkpoint.config.vision_config
     sizes = vision.num_hidden_layers, vision.hidden_size, vision.intermediate_size, vision.num_attention_heads
     tower = NativeTowerConfig(
-        transformer=TransformerConfig(NAMES, *sizes, read_activation(vision.hidden_act), vision.layer_norm_eps),
+        transformer=TransformerConfig(
+            NAMES, *sizes, read_activation(vision.hidden_act), vision.layer_norm_eps
+        ),
         patch=vision.patch_size,
         merge=vision.spatial_merge_size,
         frames=1,

@@ -16,7 +16,7 @@ from fastlook._models.families.qwen_video import PairPlan, Qwen2Video
 from fastlook._models.family import Encoder, Family, Vision
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import read_activation
-from fastlook._models.vision.native_tower import NativeTower, NativeTowerConfig
+from fastlook._models.vision.native_tower import NativeTower, NativeTowerConfig, rotary_base
 from fastlook._models.vision.pixels import (
     CANVAS_BYTES,
     CLIP_STATISTICS,
@@ -41,12 +41,13 @@ class NativePlan(ImagePlan):
 
 class QwenVision(Vision):
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
+    usual_pixels = 4 * 28**2, 1280 * 28**2  # the fewest and the most, where none are saved
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         tower: NativeTowerConfig,
-        prefixes: Sequence[str],
+        prefixes: Sequence[str] = (),
         video: Qwen2Video | None = None,
     ) -> None:
         saved = checkpoint.image_config
@@ -58,10 +59,15 @@ class QwenVision(Vision):
         self._max_frame_pixels = video.max_pixels if video else 0
         size = saved.get("size") or {}
         least, most = (saved.get(key) or size.get(key) for key in ("min_pixels", "max_pixels"))
-        self._min_pixels: int = least or size.get("shortest_edge") or 4 * 28**2
-        self._max_pixels: int = most or size.get("longest_edge") or 1280 * 28**2
+        self._min_pixels: int = least or size.get("shortest_edge") or self.usual_pixels[0]
+        self._max_pixels: int = most or size.get("longest_edge") or self.usual_pixels[1]
         if not saved.get("do_resize", True):
             self._min_pixels, self._max_pixels = 1, max(self._max_pixels, _MOST_UNRESIZED * tower.cell**2)
+        self._read_settings(checkpoint)
+
+    def _read_settings(self, checkpoint: Checkpoint) -> None:
+        """Those that other families' subclasses have in their own way."""
+        tower = self.tower
         check_image_settings(
             checkpoint,
             ("Qwen2",),
@@ -118,7 +124,9 @@ class QwenVision(Vision):
 
     def load(self, weights: Weights, ops: Ops) -> Encoder:
         scope = weights.find(*self._prefixes, holding="patch_embed.proj.weight")
-        tower = NativeTower(self.tower, self.pixels, scope, ops)
+        return self._encoder(NativeTower(self.tower, self.pixels, scope, ops), ops)
+
+    def _encoder(self, tower: NativeTower, ops: Ops) -> Encoder:
         return lambda images: tower(
             [
                 ops.upload(pixels) if pixels.ndim == 4 else self.canvas(ops, ops.place_pixels(pixels), plan)
@@ -146,15 +154,18 @@ def read_tower(vision: Any, names: BlockNames, width: int, inner: int, out_width
         merge=vision.spatial_merge_size,
         frames=vision.temporal_patch_size,
         out_width=out_width,
-        rotary_base=(getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10_000.0),
-        merger_names=("ln_q", "mlp.0", "mlp.2"),
+        rotary_base=rotary_base(vision),
     )
 
 
+def sectioned_axes(text: Any, usual: Sequence[int] = (16, 24, 24)) -> list[int]:
+    """Rotary pairs in three sections: time, height and width."""
+    sections = text.rope_parameters.get("mrope_section", usual)
+    return [index % 3 for index, pairs in enumerate(sections) for _ in range(pairs)]
+
+
 def family_around(checkpoint: Checkpoint, tower: NativeTowerConfig) -> Family:
-    """Qwen2's decoder, with its rotary pairs in three sections: time, height and width."""
-    sections = checkpoint.config.text_config.rope_parameters.get("mrope_section", (16, 24, 24))
-    axes = [index % 3 for index, pairs in enumerate(sections) for _ in range(pairs)]
+    axes = sectioned_axes(checkpoint.config.text_config)
     return Family(
         read_decoder(checkpoint, "qwen2", lambda _: axes),
         QwenVision(checkpoint, tower, ("visual", "model.visual"), Qwen2Video(checkpoint, tower)),

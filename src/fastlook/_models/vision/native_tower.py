@@ -1,5 +1,6 @@
 """Qwen's tower, which sees an image whole, at any size. A cell is the square of patches behind a token."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -29,6 +30,12 @@ from fastlook._ops.types import LinearSpec
 # These towers' residual streams can pass float16's 65,504. Only norms read them, so they are kept scaled.
 FLOAT16_GAIN = 1 / 16
 
+Merge = Callable[[Tensor], Tensor]  # from the rows of patches to those of cells
+
+
+def rotary_base(vision: Any) -> float:
+    return (getattr(vision, "rope_parameters", None) or {}).get("rope_theta", 10_000.0)
+
 
 @dataclass(frozen=True)
 class NativeTowerConfig:
@@ -38,7 +45,7 @@ class NativeTowerConfig:
     frames: int  # that the patch embedding reads at once: a clip's, or copies of a still image
     out_width: int
     rotary_base: float
-    merger_names: tuple[str, str, str]  # the norm and the two linear layers
+    merger_names: tuple[str, str, str] = ("ln_q", "mlp.0", "mlp.2")  # the norm and the two linear layers
     window: int = 0  # cells a side of an attention window
     windowed_blocks: frozenset[int] = frozenset()
     table_side: int = 0  # of the learned position table, which comes with a patch bias
@@ -54,12 +61,16 @@ class NativeTowerConfig:
 
     @property
     def parameters(self) -> int:
-        width, cell_width, taps = self.transformer.width, self.cell_width, len(self.taps)
         kernels = 1 + self.frames * (self.frames > 1)
-        embedding = width * (kernels * aligned(3 * self.patch**2) + self.table_side**2)
+        embedding = self.transformer.width * (kernels * aligned(3 * self.patch**2) + self.table_side**2)
+        return self.transformer.parameters + embedding + self.merger_parameters
+
+    @property
+    def merger_parameters(self) -> int:
+        width, cell_width, taps = self.transformer.width, self.cell_width, len(self.taps)
         mergers = (1 + taps) * (cell_width + 1) * (cell_width + self.out_width)
         norms = (1 if self.transformer.rms else 2) * (width + taps * cell_width)
-        return self.transformer.parameters + embedding + mergers + norms
+        return mergers + norms
 
     def working_bytes(self, cells: int, itemsize: int) -> int:
         rows = cells * self.merge**2
@@ -115,30 +126,48 @@ class Merger:
 
 
 class NativeTower:
+    """Other families' subclasses read its two ends in their own way."""
+
+    aligns_corners = True  # when the table is stretched
+
     def __init__(self, config: NativeTowerConfig, pixels: PixelSettings, tower: Weights, ops: Ops) -> None:
         self._config, self._ops = config, ops
-        width, patch, side = config.transformer.width, config.patch, config.table_side
-        gain = FLOAT16_GAIN if tower.dtype == torch.float16 else 1.0
-        kernel = tower.tensor("patch_embed.proj.weight", width, 3, config.frames, patch, patch)
+        width, side = config.transformer.width, config.table_side
+        self.gain = gain = FLOAT16_GAIN if tower.dtype == torch.float16 else 1.0
+        kernel = self._read_kernel(tower)
         # A still image is the same in every frame, so their kernels are summed for it.
         self._patches = PatchEmbedding(ops, kernel.sum(dim=2) * gain, pixels)
         by_frame = kernel.unbind(2) if config.frames > 1 else ()
         self._frames = [PatchEmbedding(ops, each * gain, pixels) for each in by_frame]
         self._table = None
         if side:
-            table = tower.tensor("pos_embed.weight", side**2, width) + tower.tensor(
-                "patch_embed.proj.bias", width
-            )
-            self._table = (table * gain).view(1, side, side, width).permute(0, 3, 1, 2)
-        frequencies = plain_frequencies(config.rotary_base, config.transformer.head_dim // 2)
-        self._frequencies = frequencies.repeat(2).to(tower.device)
-        self._axes = torch.arange(2, dtype=torch.int32).repeat_interleave(len(frequencies)).to(tower.device)
+            self._table = (self._read_table(tower) * gain).view(1, side, side, width).permute(0, 3, 1, 2)
+        self._frequencies, pairs = self._pair_frequencies().to(tower.device), config.transformer.head_dim // 4
+        self._axes = torch.arange(2, dtype=torch.int32).repeat_interleave(pairs).to(tower.device)
         self._blocks = load_blocks(config.transformer, tower, ops, gain)
-        self._merger = Merger(config, tower.under("merger"), ops, width, gain)
+        self._merger = self._load_merger(tower, gain)
         self._tap_mergers = {
             block: Merger(config, tower.under(f"deepstack_merger_list.{index}"), ops, config.cell_width, gain)
             for index, block in enumerate(config.taps)
         }
+
+    def _read_kernel(self, tower: Weights) -> Tensor:
+        config, patch = self._config, self._config.patch
+        return tower.tensor(
+            "patch_embed.proj.weight", config.transformer.width, 3, config.frames, patch, patch
+        )
+
+    def _read_table(self, tower: Weights) -> Tensor:
+        width = self._config.transformer.width
+        table = tower.tensor("pos_embed.weight", self._config.table_side**2, width)
+        return table + tower.tensor("patch_embed.proj.bias", width)
+
+    def _pair_frequencies(self) -> Tensor:
+        """The first half turn with a patch's row, and the second with its column."""
+        return plain_frequencies(self._config.rotary_base, self._config.transformer.head_dim // 2).repeat(2)
+
+    def _load_merger(self, tower: Weights, gain: float) -> Merge:
+        return Merger(self._config, tower.under("merger"), self._ops, self._config.transformer.width, gain)
 
     def __call__(self, images: list[Tensor]) -> Sliced[list[Tensor]]:
         """Each uint8 [frames?, height, width, 3] in whole cells to [1 + taps, cells, out_width], by rows."""
@@ -168,15 +197,15 @@ class NativeTower:
     def _run_block(
         self, hidden: Tensor, table: Tensor, windows: Any, sizes: list[int] | None, block: Block
     ) -> Tensor:
-        ops, turned = self._ops, 2 * self._config.transformer.heads
+        ops = self._ops
 
         def attend(qkv: Tensor) -> Tensor:
             if is_dynamo_compiling():  # one graph must serve every length
-                ops.rotate(qkv[:, :turned], table)
+                block.rotate(qkv, table)
             else:
                 for start in range(0, len(qkv), GROUP_ROWS):
                     group = slice(start, start + GROUP_ROWS)
-                    ops.rotate(qkv[group, :turned], table[group])
+                    block.rotate(qkv[group], table[group])
             if windows is None and sizes and len(set(sizes)) == 1:
                 return attend_tiles(ops, len(sizes), qkv)
             if windows is None:
@@ -197,7 +226,9 @@ class NativeTower:
         hidden = None
         if self._table is not None:
             size = [length // config.patch for length in pixels.shape[-3:-1]]
-            stretched = F.interpolate(self._table.float(), size, mode="bilinear", align_corners=True)
+            stretched = F.interpolate(
+                self._table.float(), size, mode="bilinear", align_corners=self.aligns_corners
+            )
             table = in_order(cut_tiles(stretched[0].permute(1, 2, 0).to(ops.dtype), config.merge))
             hidden = table.flatten(0, 2).contiguous()
         frames = pixels if pixels.ndim == 4 else pixels[None]

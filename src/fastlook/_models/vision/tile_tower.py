@@ -28,7 +28,7 @@ _MOST_REPLAYED_ROWS, _MOST_REPLAYED_TILES = (
     4096,
     8,
 )  # each number of tiles has a graph, so this bounds their memory
-_NAMES = BlockNames(
+NAMES = BlockNames(
     blocks="encoder.layers",
     norms=("layer_norm1", "layer_norm2"),
     qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -85,7 +85,7 @@ def read_tile_tower(vision: Any, clip: bool, layers: int | Sequence[int] = -1) -
         raise LoadError(f"vision_feature_layer={layers} is outside this tower's {states - 1} layers.")
     taps = tuple(layer % states for layer in wanted)
     transformer = TransformerConfig(
-        names=_NAMES,
+        names=NAMES,
         depth=max(taps),
         width=vision.hidden_size,
         inner=vision.intermediate_size,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
@@ -9,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from fastlook._checkpoint.weights import Weights
 from fastlook._models.vision.layers import Normalization, aligned, load_linear, load_norm
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Activation, Linear, LinearSpec
+from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
 
 GROUP_ROWS = 8192  # enough to fill a GPU; work on more rows is done in turns, to bound its memory
 
@@ -26,6 +27,7 @@ class BlockNames:
     output: str
     up: tuple[str, ...]  # one layer, or the gate and up layers of a gated MLP
     down: str
+    head_norms: tuple[str, ...] = ()  # of queries and keys
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class TransformerConfig:
     activation: Activation
     eps: float
     rms: bool = False
+    biased: bool = True
 
     @property
     def head_dim(self) -> int:
@@ -50,8 +53,8 @@ class TransformerConfig:
     @property
     def parameters(self) -> int:
         width, inner = self.width, aligned(self.inner)
-        attention = 4 * width * (width + 1)
-        mlp = len(self.names.up) * inner * (width + 1) + width * (inner + 1)
+        attention = 4 * width * (width + self.biased) + len(self.names.head_norms) * self.head_dim
+        mlp = len(self.names.up) * inner * (width + self.biased) + width * (inner + self.biased)
         return self.depth * (attention + mlp + (2 if self.rms else 4) * width)
 
     def working_bytes(self, rows: int, itemsize: int, rotates: bool = True) -> int:
@@ -72,6 +75,14 @@ class Block:
     mlp_norm: Normalization
     up: Linear
     down: Linear
+    head_norms: tuple[Norm, ...]
+
+    def rotate(self, qkv: Tensor, table: Tensor) -> None:
+        heads = self.config.heads
+        if not self.head_norms:
+            self.ops.rotate(qkv[:, : 2 * heads], table)
+        for at, norm in enumerate(self.head_norms):
+            self.ops.rotate(qkv[:, at * heads : (at + 1) * heads], table, norm)
 
     def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
         """May overwrite `hidden`, [rows, width]."""
@@ -98,16 +109,18 @@ def load_blocks(config: TransformerConfig, tower: Weights, ops: Ops, gain: float
     eps = config.eps * gain**2
 
     def block(scope: Weights) -> Block:
+        linear = partial(load_linear, scope, ops, biased=config.biased)
         return Block(
             config=config,
             ops=ops,
             attention_norm=load_norm(scope, ops, names.norms[0], width, eps, config.rms),
-            qkv=load_linear(scope, ops, names.qkv, (3 * width // len(names.qkv), width)),
-            output=load_linear(scope, ops, [names.output], (width, width), gain=gain),
+            qkv=linear(names.qkv, (3 * width // len(names.qkv), width)),
+            output=linear([names.output], (width, width), gain=gain),
             mlp_norm=load_norm(scope, ops, names.norms[1], width, eps, config.rms),
-            up=load_linear(scope, ops, names.up, (inner, width), padded=(aligned(inner), width)),
-            down=load_linear(
-                scope, ops, [names.down], (width, inner), padded=(width, aligned(inner)), gain=gain
+            up=linear(names.up, (inner, width), padded=(aligned(inner), width)),
+            down=linear([names.down], (width, inner), padded=(width, aligned(inner)), gain=gain),
+            head_norms=tuple(
+                Norm(scope.tensor(f"{name}.weight", config.head_dim), config.eps) for name in names.head_norms
             ),
         )
 
