@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -26,8 +28,8 @@ def attention_of(heads, kv_heads, head_dim, window, kind=Format.DENSE):
 
 def by_definition(queries, cache, batch, window):
     out = []
-    for query, length, table in zip(queries, batch.lengths.tolist(), batch.tables.tolist(), strict=False):
-        places = torch.arange(max(0, length - (window or length)), length)
+    for query, length, table, ahead in zip(queries, batch.lengths, batch.tables, batch.ahead, strict=False):
+        places = torch.arange(max(0, length - (window or length)), length + ahead)
         keys, values = cache[batch.pages[0][table][places // PAGE_SIZE], :, :, places % PAGE_SIZE].unbind(1)
         grouped = query.unflatten(0, (keys.shape[1], -1))
         weights = (torch.einsum("kgd,nkd->kgn", grouped, keys) * GAIN / query.shape[-1] ** 0.5).softmax(-1)
@@ -115,6 +117,27 @@ def test_turns_and_prompts_at_the_shapes_of_real_models(fast_ops, dtype, shape, 
     """Each shape is compiled anew, and the emulator cannot show a fault of the compiler."""
     for run in (1300, 1), (1300, 9), (1150, 70):
         test_attention_over_pages(fast_ops, dtype, *shape, window, [run])
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "window", "run", "pictures"),
+    [
+        (64, 50, (20, 200), [(0, 9), (30, 170)]),
+        (256, None, (0, 40), [(3, 40)]),
+        (32, 50, (20, 90), [(30, 88)]),
+        pytest.param(256, 1024, (900, 1200), [(7, 1127)], marks=pytest.mark.gpu),
+    ],
+)
+def test_a_pictures_rows_see_one_another(fast_ops, head_dim, window, run, pictures):
+    ops, (batch, pages) = fast_ops(BF16), make_batch([run], short_run=0)
+    for start, stop in pictures:
+        batch.ahead[start:stop] = torch.arange(stop - start).flip(0)
+    batch.long_runs = (batch.long_runs[0]._replace(two_way=stop - start),)
+    attention = replace(attention_of(2, 1, head_dim, window), two_way="within", layout="q")
+    cache = filled_cache(batch, pages, 1, head_dim, BF16, window)
+    queries = (2 * torch.randn(run[1], 2, head_dim)).bfloat16().float()
+    actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, batch)))
+    assert_rounds_to(actual, by_definition(queries, cache, batch, window), BF16)
 
 
 def test_a_t4_gets_a_block_that_fits_its_shared_memory(fast_ops):

@@ -9,10 +9,11 @@ import torch
 from fastlook._errors import FastlookWarning
 from fastlook._kernels import compiler, experts, flash
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
+from fastlook._kernels.delta import DeltaKernels
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.linear import Epilogue, Fusion, plan_linear
 from fastlook._kernels.packing import Format, Matrix
-from fastlook._kernels.rowwise import Source, _rotate_kernel, _rows_kernel
+from fastlook._kernels.rowwise import Source, _add_normed_kernel, _rotate_kernel, _rows_kernel
 from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
 from tests.support.batches import attention_kernels
 
@@ -44,7 +45,9 @@ def test_every_source_compiles(card):
         plan_linear(card, matrix, rows, Fusion(epilogue, "gelu_tanh", 32, 8, 128), norm, False).kernel
         for matrix, rows, epilogue, norm in PRODUCTS
     ]
-    kernels += [*attention_kernels(launcher), _rotate_kernel(32, 8, 128, 16, True)]
+    kernels += [*attention_kernels(launcher), _rotate_kernel(32, 48, 80, 128, 16, True, True)]
+    deltas = DeltaKernels(launcher, 16, 32, 128)
+    kernels += [deltas.step_kernel, deltas.scan_kernel, _add_normed_kernel(2816, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     stacks = experts.Stack(Format.INT4, 1024, 2048, 64), experts.Stack(Format.DENSE, 2048, 512, 0)
     layer = experts.Layer(256, 8, True, "silu", experts.Shared.AS_SLOT, 264, *stacks)
@@ -56,7 +59,10 @@ def test_every_source_compiles(card):
     ]
     if flash.serves(card, 128):
         programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
-        programs += [flash._kernel(8, 2, 512, True).program]
+        programs += [
+            flash._kernel(8, 2, 512, True).program,
+            flash._kernel(16, 8, 256, True, 1024, True).program,
+        ]
         programs += [flash._split_kernels(32, 8, 128, 4096)[0].program]
         assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
     with ThreadPoolExecutor(2) as pool:

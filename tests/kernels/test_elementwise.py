@@ -4,7 +4,7 @@ import torch
 from PIL import Image
 
 from fastlook._kernels.rowwise import Source, transform_rows
-from fastlook._ops.types import LENGTHS, NO_DRAFT, TOKENS, Batch, Norm
+from fastlook._ops.types import LENGTHS, NO_DRAFT, TOKENS, Attention, Batch, Norm, PostNorm
 from tests.support.batches import BF16, FP16, REFERENCE, assert_rounds_to, make_batch, moved
 
 
@@ -33,11 +33,13 @@ def test_embedding_resolves_tokens_that_are_still_on_the_device(fast_ops):
     ops, table = fast_ops(BF16), torch.randn(50, 48).bfloat16()
     tokens, sampled = torch.tensor([7, -2, 0, -1, -3]).int(), torch.tensor([30, 49, -1]).int()
     for each in (ops, REFERENCE):
-        embedded = each.embed(*(tensor.to(each.device) for tensor in (tokens, sampled, table)))
-        assert torch.equal(embedded.cpu(), table[[7, 49, 0, 30, 0]])
+        given = [moved(tensor, each.device) for tensor in (tokens, sampled, table)]
+        assert torch.equal(each.embed(*given).cpu(), table[[7, 49, 0, 30, 0]])
+        assert given[0].tolist() == [7, 49, 0, 30, 0]
+        assert torch.equal(each.embed(*given, scale=1.5).cpu(), 1.5 * table[[7, 49, 0, 30, 0]])
 
 
-@pytest.mark.parametrize("shape", [(1,), (8, 5), (8, 64), (8, 65)])
+@pytest.mark.parametrize("shape", [(1,), (8, 5), (10, 64), (10, 65)])
 def test_words_reach_the_device_and_come_back(fast_ops, shape):
     ops, words = fast_ops(BF16), np.random.default_rng(0).integers(-(2**31), 2**31, shape, np.int32)
     held = torch.zeros(shape, dtype=torch.int32, device=ops.device)
@@ -101,3 +103,44 @@ def test_rows_become_fp8_at_full_range(fast_ops):
     codes, scales = transform_rows(ops.launcher, x.to(ops.device), Source.AS_IS, to_fp8=True)
     assert codes.float().abs().amax(1).tolist() == [448] * 3
     assert_rounds_to(codes.float() * scales, x, torch.float8_e4m3fn, roundings=0.5)
+
+
+@pytest.mark.parametrize(("dtype", "width", "count"), [(BF16, 2816, 2), (FP16, 40, 1), (BF16, 256, 1)])
+def test_results_join_the_residual_after_their_norms(fast_ops, dtype, width, count):
+    ops, (residual, *results) = fast_ops(dtype), (3 * torch.randn(1 + count, 3, width)).to(dtype).float()
+    last, *own = (Norm(weight, 0.1) for weight in torch.randn(3, width).to(dtype).float())
+    post = PostNorm(last, torch.tensor([0.75]), tuple(own)) if count == 2 else PostNorm(last)
+    actual = ops.add_normed(*(moved(value, ops.device, dtype) for value in (residual, post, *results)))
+    assert_rounds_to(actual, REFERENCE.add_normed(residual, post, *results), dtype)
+
+
+def test_capped_logits(fast_ops):
+    ops, logits = fast_ops(BF16), 40 * torch.randn(2, 300)
+    actual = ops.cap_logits(moved(logits, ops.device), 30)
+    torch.testing.assert_close(actual.cpu(), 30 * (logits / 30).tanh(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("layout", "head_dim", "pairs", "caches"),
+    [("qgkv", 256, 32, True), ("qk", 512, 256, True), ("q", 256, 128, True), ("qkv", 72, 36, False)],
+)
+def test_heads_of_every_layout_are_normed_turned_and_cached(fast_ops, layout, head_dim, pairs, caches):
+    ops, norms = fast_ops(BF16), [Norm(weight, 0.1) for weight in torch.randn(3, head_dim).bfloat16().float()]
+    k_norm, v_norm = norms[1] if "k" in layout else None, norms[2] if layout in ("qk", "qkv") else None
+    attention = Attention(None, 4, 2, head_dim, 1, None, norms[0], k_norm, 0, v_norm, layout)
+    y = (
+        torch.randn(3, sum({"q": 4, "g": 4, "k": 2, "v": 2}[name] for name in layout), head_dim)
+        .bfloat16()
+        .float()
+    )
+    places = (torch.ones(3, 2, 2, 16, head_dim), torch.tensor([17, 40, 18]).int()) if caches else (None, None)
+    given = y, attention, torch.randn(3, pairs, 2), *places
+    fast = [moved(value, ops.device, None if at == 2 else BF16) for at, value in enumerate(given)]
+    gates, actual = y[:, 1:8:2].clone(), ops.rotate_and_cache(*fast)
+    assert_rounds_to(actual, REFERENCE.rotate_and_cache(*given), BF16)
+    if caches:
+        assert_rounds_to(fast[3], given[3], BF16)
+    if layout == "qgkv":
+        attended = torch.randn(3, 4 * head_dim).bfloat16()
+        gated = ops.gate_heads(moved(attended, ops.device), fast[0][:, 1:8:2])
+        assert_rounds_to(gated, attended * gates.sigmoid().flatten(1), BF16)

@@ -132,6 +132,14 @@ def test_residual_and_gated_products(fast_ops, kind, dtype, rows, features, colu
     )
 
 
+@pytest.mark.parametrize(("kind", "rows"), [("dense", 1), ("int4/64", 3), ("dense", 20)])
+def test_a_gate_on_given_values(fast_ops, kind, rows):
+    ops, x, factor = fast_ops(BF16), activations(rows, 128, BF16), activations(rows, 48, BF16)
+    (fast, plain), spec = both_linears(ops, kind, 48, 128, False), LinearSpec(gate="gelu_tanh", factor=factor)
+    actual = ops.linear(moved(x, ops.device, BF16), fast, moved(spec, ops.device, BF16))
+    assert_rounds_to(actual, REFERENCE.linear(x, plain, spec), BF16, 2 * roundings(kind, rows))
+
+
 @pytest.mark.parametrize(("gate", "rows"), [("gelu_tanh", 1), ("gelu_tanh", 40), ("gelu", 7)])
 def test_gates_of_other_activations(fast_ops, gate, rows):
     test_residual_and_gated_products(fast_ops, "dense", FP16, rows, 48, 64, gate)

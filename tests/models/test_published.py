@@ -104,7 +104,7 @@ def test_dimensions_and_epsilons(name):
     widths = d.hidden_size, block.ffn.width, heads.heads, heads.kv_heads, heads.head_dim, d.vocab_size
     tower = family.vision and astuple(family.vision.tower.transformer)[1:]
     assert ((len(d.blocks), *widths, d.norm_eps, base, d.tied_head), tower) == DIMENSIONS[name]
-    assert set(d.windows) == {None}
+    assert d.reaches == ((None, False),)
 
 
 @pytest.mark.parametrize(

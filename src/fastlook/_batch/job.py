@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import fastlook
 from fastlook._batch.captions import Captions
-from fastlook._batch.inference import Answerer, Question
+from fastlook._batch.inference import Answerer, Question, Retry
 from fastlook._batch.inputs import find_tasks
 from fastlook._batch.ledger import Ledger, open_ledger
 from fastlook._batch.lines import Line, Outcome, Task, ending_of, is_unfinished, make_line
@@ -34,8 +34,7 @@ class Job:
     model: "Model | None" = None  # one that is loaded already
     options: Options = field(default_factory=Options)
     per_document: bool = False
-    retries: tuple[Options, ...] = ()  # tried in turn on an answer with one of `retried_endings`
-    retried_endings: tuple[str, ...] = ()
+    retry: Retry | None = None
     retry_errors: bool = False
     retry_unfinished: bool = False
     is_stale: Callable[[Line], bool] = lambda _: False  # such a line is answered again
@@ -194,7 +193,7 @@ class _Stock:
 
 
 def _answerer(job: Job, count: int) -> AbstractContextManager[Answering]:
-    question = Question(job.prompt, job.options, job.retries, job.retried_endings)
+    question = Question(job.prompt, job.options, job.retry)
     if job.ray is None:
         return _in_this_process(job, question)
     from fastlook._batch.ray_workers import on_ray

@@ -13,7 +13,7 @@ from fastlook._bench.workload import FOLLOW_UP, QUESTION
 from fastlook._prompt.detokenizer import byte_alphabet
 
 _SPACE = "Ġ"  # a space, in the byte alphabet
-_TEMPLATE_WORDS = "INST [/ USER ASSISTANT User Assistant user assistant system You are a helpful"
+_TEMPLATE_WORDS = "INST [/ USER ASSISTANT User Assistant user assistant model system You are a helpful"
 
 
 def saved_config(preset: Preset) -> dict[str, Any]:
@@ -24,7 +24,11 @@ def saved_config(preset: Preset) -> dict[str, Any]:
 def write_folder(preset: Preset, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "chat_template.jinja").write_text(preset.template, encoding="utf-8")
-    roles = {f"{role}_id": preset.special_tokens[token] for role, token in preset.token_roles.items()}
+    roles = {
+        f"{role}_id": preset.special_tokens[token]
+        for role, token in preset.token_roles.items()
+        if role[:3] in ("bos", "eos", "pad")
+    }
     processor = {"processor_class": preset.processor_config["processor_class"]}
     for name, content in {
         "config": saved_config(preset),

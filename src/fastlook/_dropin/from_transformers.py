@@ -39,6 +39,10 @@ def from_transformers(
         scheme = hqq.quantization_of(model, prefix, layers)
     except AttributeError as error:
         raise LoadError(f"This model's layers are not the ones that transformers builds: {error}.") from None
+    if scheme and getattr(family.decoder.blocks[0].mixer, "interleaved", False):
+        raise LoadError(
+            f"HQQ layers cannot be taken from {checkpoint.name}. Use fastlook.load with quantize=."
+        )
     # With operations of their own, since the engine's belong to its thread.
     prepared = hqq.replace_in_place(
         model, prefix, layers, lambda: choose_ops(device, dtype, family.decoder.widths, True)

@@ -28,13 +28,16 @@ def calibrate(
         decoder, ops = _load_layer(family, weights, index)
         for passage in passages:
             run_passage(decoder, passage, index)
+        orders = decoder.config.blocks[0].mixer.projections(family.decoder.hidden_size)[0].orders
         while ops.moments:
             linear, moments = ops.moments.popitem()
             assert isinstance(linear.weight, Tensor)
             whole = quantize_gptq(linear.weight, moments, scheme)
             linear.weight.copy_(whole.dequantize())
             for name, rows in ops.parts[linear].items():
-                part = {field: getattr(whole, field)[rows] for field in ("codes", "scales", "zeros")}
+                order = orders.get(name.split(".")[-2])
+                stored = rows if order is None else rows.start + order.argsort()
+                part = {field: getattr(whole, field)[stored] for field in ("codes", "scales", "zeros")}
                 yield name, replace(whole, **part)
         ops.watching = False
         for place, passage in enumerate(passages):

@@ -82,7 +82,7 @@ class Block:
         if not self.head_norms:
             self.ops.rotate(qkv[:, : 2 * heads], table)
         for at, norm in enumerate(self.head_norms):
-            self.ops.rotate(qkv[:, at * heads : (at + 1) * heads], table, norm)
+            self.ops.norm_and_rotate(qkv[:, at * heads : (at + 1) * heads], norm, table)
 
     def __call__(self, hidden: Tensor, attend: Attend) -> Tensor:
         """May overwrite `hidden`, [rows, width]."""
