@@ -37,7 +37,8 @@ def reference_features(family, image, **image_options):
 @pytest.mark.parametrize("family", VISION_FAMILIES)
 def test_awkward_shapes_give_transformers_features(family):
     encode = load_encoder(opened(family))
-    for size in [(161, 184), (342, 304), (1, 1), (31, 639), (400, 7)]:
+    least = (1, 29) if family == "mistral3" else (1, 1)  # there transformers fails on an image of one token
+    for size in [(161, 184), (342, 304), least, (31, 639), (400, 7)]:
         image = random_image(*size)
         torch.testing.assert_close(encode(image)[0], reference_features(family, image), atol=1e-4, rtol=0)
 

@@ -34,7 +34,8 @@ def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(na
         calibration, "quantize_gptq", lambda *given: seen.append(given[1]) or quantize_gptq(*given)
     )
     matrices = list(calibration.calibrate(family, weights, [passage], Scheme("int4")))
-    assert len(matrices) == (each := 7 - (name == "glm_ocr")) * len(family.decoder.blocks)
+    each = 6 if name == "glm_ocr" else 7
+    assert len(matrices) == each * len(family.decoder.blocks)
 
     class Watching(Ops):
         def matmul(self, x, linear):

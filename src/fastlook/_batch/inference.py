@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fastlook._engine.model import Model
 
 _CUT_BY = {"length": "--max-tokens or the context", "repetition": "--stop-on-repeat", "stop": "a --stop text"}
-# From an answer and the number of retries so far to the changed options of another try, if there is to be one.
+# From an answer and its retries so far to the changed options of another try, if there is to be one.
 Retry = Callable[[Answer, int], Options | None]
 
 

@@ -93,7 +93,8 @@ def family(checkpoint: Checkpoint) -> Family:
     )
     blocks = replace(tower.transformer, rms=True, eps=vision.rms_norm_eps, biased=vision.attention_bias)
     decoder = read_decoder(checkpoint, "qwen2", lambda _: qwen2_vl.sectioned_axes(text, (8, 12, 12)))
-    assert isinstance(attention := decoder.blocks[0].mixer, AttentionConfig)
+    attention = decoder.blocks[0].mixer
+    assert isinstance(attention, AttentionConfig)
     block = SandwichConfig(
         replace(attention, qkv_bias=False, interleaved=True),
         MLPConfig(text.intermediate_size, joined=True),

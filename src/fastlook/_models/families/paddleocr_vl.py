@@ -93,7 +93,8 @@ def family(checkpoint: Checkpoint) -> Family:
         table_side=vision.image_size // vision.patch_size,
     )
     decoder, bias = read_decoder(checkpoint, "qwen2", lambda _: sectioned_axes(text)), bool(text.use_bias)
-    assert isinstance(attention := decoder.blocks[0].mixer, AttentionConfig)
+    attention = decoder.blocks[0].mixer
+    assert isinstance(attention, AttentionConfig)
     block = BlockConfig(
         replace(attention, qkv_bias=bias, output_bias=bias), MLPConfig(text.intermediate_size, bias=bias)
     )

@@ -53,7 +53,7 @@ class AttentionConfig:
         )
 
     def _orders(self, parts: dict[str, int]) -> dict[str, Tensor]:
-        """Scores stay the same when queries and keys are reordered alike, so the kernels need only one way."""
+        """Scores stay the same when queries and keys are reordered alike, so kernels know only halves."""
         return {
             name: torch.arange(parts[name]).view(-1, self.head_dim // 2, 2).transpose(1, 2).flatten()
             for name in (("q_proj", "k_proj") if self.interleaved else ())
