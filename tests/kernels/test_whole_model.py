@@ -14,7 +14,7 @@ from tests.support.oracle import random_image, reference_logits
 from tests.support.tracing import trace_logits
 
 FORCED = [40, 50, 60, 70, 80, 90]
-EMULATED = ("llava_next", "qwen3_vl", "qwen3_5_moe", "gemma4", "glm_ocr")
+EMULATED = ("llava_next", "qwen3_vl", "qwen3_5_moe", "gemma4")
 
 
 def small_enough_for_float16(checkpoint):

@@ -94,7 +94,7 @@ def _distribution(path: list[str], shape: tuple[int, ...]) -> tuple[float, float
         return 0.0, 0.02
     if path[-1] in _OTHERS:
         return _OTHERS[path[-1]]
-    if path[-2] == "experts":
+    if path[-2:-1] == ["experts"]:
         return 0.0, _gain([*path, "weight"]) / math.sqrt(shape[-1])
     if path[-1] != "weight" or path[-2] in _TABLES:
         return 0.0, 1.0

@@ -37,15 +37,17 @@ def parse_config(raw: Mapping[str, Any], name: str) -> "PreTrainedConfig":
             f"{name} has model_type {kind!r}, which is not supported, and fastlook runs no code from a "
             "checkpoint. See docs/models.md for the models that work."
         )
-    # Some releases warn of token ids in default configs that they build along the way.
-    log = logging.getLogger("transformers.configuration_utils")
-    log.addFilter(_is_not_about_token_ids)
+    # Some releases warn of token ids in default configs that they build along the way, or of a key they read.
+    logs = [logging.getLogger(f"transformers.{part}_utils") for part in ("configuration", "modeling_rope")]
+    for log in logs:
+        log.addFilter(_is_no_false_alarm)
     try:
         return CONFIG_MAPPING[kind].from_dict(copy.deepcopy(dict(raw)))
     except Exception as error:  # validators raise errors of many types
         raise LoadError(f"config.json of {name} is not valid: {_one_line(error)}") from error
     finally:
-        log.removeFilter(_is_not_about_token_ids)
+        for log in logs:
+            log.removeFilter(_is_no_false_alarm)
 
 
 def read_tokenizer(files: Files, config: "PreTrainedConfig") -> "PreTrainedTokenizerFast":
@@ -100,8 +102,8 @@ def warn_of_ignored(where: str, settings: Mapping[str, Any], oracle: str = "tran
         )
 
 
-def _is_not_about_token_ids(record: logging.LogRecord) -> bool:
-    return "within the vocabulary" not in record.getMessage()
+def _is_no_false_alarm(record: logging.LogRecord) -> bool:
+    return not any(words in record.getMessage() for words in ("within the vocabulary", "{'mrope_section'}"))
 
 
 def _one_line(error: Exception) -> str:
