@@ -29,6 +29,7 @@ class Report:
             "format": RESULT_FORMAT,
             "date": f"{datetime.now(UTC):%Y-%m-%d}",
             "kernel_cache": "warm" if disk_cache.is_warm() else "cold",
+            **({"loads": {}} if settings.loads else {}),
         }
 
     def record(self, figures: dict[str, Any]) -> None:
@@ -53,8 +54,7 @@ class Report:
                 "dtype": str(dtype).removeprefix("torch."),
                 **{key: settings.loading.get(key) for key in ("quantize", "group_size", "max_memory")},
                 "context": context,
-                "max_tokens": settings.max_tokens,
-                "runs": settings.runs,
+                **({} if settings.loads else {"max_tokens": settings.max_tokens, "runs": settings.runs}),
             }
         )
 
@@ -86,8 +86,15 @@ class Report:
         self._peers[name] = figures
         self._progress({"peer": name, **figures})
 
-    def as_json(self, device: "torch.device") -> dict[str, Any]:
-        from fastlook._bench.machine import hardware, versions
+    def record_load(self, name: str, figures: dict[str, float]) -> None:
+        self._result["loads"][name] = figures
+        self._progress({"load": name, **figures})
 
-        about = {"hardware": hardware(device), "versions": versions()}
+    def as_json(self, device: "torch.device | None") -> dict[str, Any]:
+        """With no device, the model ran elsewhere."""
+        about: dict[str, Any] = {}
+        if device:
+            from fastlook._bench.machine import hardware, versions
+
+            about = {"hardware": hardware(device), "versions": versions()}
         return self._result | about | {"peers": self._peers, "errors": self._errors}

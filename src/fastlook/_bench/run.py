@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 def run_benchmark(settings: Settings, progress: Progress) -> dict[str, Any]:
     """The result, as JSON data."""
     report = Report(settings, progress)
+    if settings.loads:
+        from fastlook._bench.loads import run_loads
+
+        return run_loads(settings, report)
     if settings.preset in SPEECH_PRESETS:
         from fastlook._bench.speech_run import run_speech_benchmark
 

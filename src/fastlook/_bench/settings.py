@@ -1,9 +1,10 @@
 """What one benchmark run measures. Mistakes are refused here, before anything slow has begun."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.speech_presets import SPEECH_PRESETS
@@ -12,6 +13,25 @@ from fastlook._errors import InputError
 
 RESULT_FORMAT = 1
 PEERS = ("transformers", "transformers-eager")
+
+
+class Load(NamedTuple):
+    size: tuple[int, int]  # of each request's picture
+    tokens: int
+    clients: int
+    requests: int
+
+
+_PHOTO = 1024, 768
+LOADS = {
+    "single": Load(_PHOTO, 256, 1, 5),
+    "phone": Load((4032, 3024), 8, 1, 3),
+    "c8": Load(_PHOTO, 128, 8, 32),
+    "c32": Load(_PHOTO, 128, 32, 96),
+    "c128": Load(_PHOTO, 128, 128, 256),
+    "pages": Load((1240, 1754), 1024, 128, 128),  # A4 at 150 dpi
+}
+_WITH_LOADS = ("preset", "loading", "from_disk", "profile", "loads", "url", "api_key")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +49,9 @@ class Settings:
     from_disk: Path | None = None
     peer: str | None = None
     profile: Path | None = None
+    loads: tuple[str, ...] = ()
+    url: str | None = None
+    api_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         for name, known in (("preset", (*PRESETS, *SPEECH_PRESETS)), ("peer", PEERS)):
@@ -57,6 +80,30 @@ class Settings:
         ):
             if getattr(self, name) and (missing := [each for each in packages if find_spec(each) is None]):
                 raise InputError(f"{flag_name(name)} needs a package: pip install {' '.join(missing)}", name)
+        self._check_loads()
+
+    def _check_loads(self) -> None:
+        if unknown := [name for name in self.loads if name not in LOADS]:
+            raise InputError(f"There is no load {unknown[0]!r}. These exist: {', '.join(LOADS)}.", "load")
+        if self.api_key is not None and not (self.url and re.fullmatch(r"[!-~]+", self.api_key)):
+            raise InputError("--api-key goes with --url, and must be ASCII with no spaces.", "api_key")
+        if self.url is not None:
+            if not self.loads:
+                raise InputError("--url needs a --load, such as single.", "url")
+            if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", self.url):
+                raise InputError("--url must be like http://localhost:8000/v1.", "url")
+            local = [name for name in ("preset", "profile") if getattr(self, name)]
+            if local := local + [name for name in self.loading if name != "model"]:
+                raise InputError(f"{flag_name(local[0])} cannot go with --url, which loads no model.", "url")
+        if not self.loads:
+            return
+        if self.preset in SPEECH_PRESETS:
+            raise InputError("--load does not apply to a speech preset.", "load")
+        for each in fields(self):
+            if each.name not in _WITH_LOADS and getattr(self, each.name) != each.default:
+                raise InputError(
+                    f"{flag_name(each.name)} cannot go with --load, which sets its own requests.", each.name
+                )
 
     @property
     def draws_weights(self) -> bool:

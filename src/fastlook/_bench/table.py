@@ -21,25 +21,42 @@ _FIGURES = {
     "load_s": "Weights, s",
     "torch_import_s": "Importing torch, s",
 }
+_LOAD_FIGURES = {
+    "prompt_tokens": "Tokens in",
+    "requests_per_s": "Requests/s",
+    "ttft_ms": "First token, ms",
+    "worst_ttft_ms": "  the worst",
+    "longest_pause_ms": "Longest pause in a stream, ms",
+    "worst_pause_ms": "  the worst",
+    "decode_tok_s": "Decoding, tokens/s a stream",
+}
 
 
 def as_table(result: dict[str, Any]) -> str:
-    hardware = result["hardware"]
-    columns = {"fastlook": result, **result["peers"]}
+    heading = result.get("url", "")
+    if hardware := result.get("hardware"):
+        heading = (
+            f"{result['model']} in {result['quantize'] or result['dtype']} "
+            f"on {hardware.get('gpu', hardware['cpu'])}"
+        )
+    if "loads" in result:
+        return _table(f"{heading}\nMedians over each load's requests\n", _LOAD_FIGURES, result["loads"])
+    heading += (
+        f"\n{result['prompt_tokens']:,} tokens in, {result['max_tokens']:,} out; "
+        f"medians of {result['runs']} run(s); {result['kernel_cache']} kernel cache\n"
+    )
+    return _table(heading, _FIGURES, {"fastlook": result, **result["peers"]})
+
+
+def _table(heading: str, labels: dict[str, str], columns: dict[str, dict[str, Any]]) -> str:
     rows = [["", *columns]]
-    for key, label in _FIGURES.items():
-        if key in result:
+    for key, label in labels.items():
+        if key in next(iter(columns.values()), ()):
             rows.append([label, *(_shown(each.get(key, "")) for each in columns.values())])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = [
         "  ".join([label.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for label, *cells in rows
     ]
-    heading = (
-        f"{result['model']} in {result['quantize'] or result['dtype']} "
-        f"on {hardware.get('gpu', hardware['cpu'])}\n"
-        f"{result['prompt_tokens']:,} tokens in, {result['max_tokens']:,} out; "
-        f"medians of {result['runs']} run(s); {result['kernel_cache']} kernel cache\n"
-    )
     return "\n".join([heading, *map(str.rstrip, lines)])
 
 

@@ -2,10 +2,12 @@
 
 import io
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any
 
 import numpy as np
+import simplejpeg
 from PIL import Image, ImageDraw
 
 from fastlook._engine.options import Options
@@ -44,6 +46,18 @@ def photos() -> Iterator[bytes]:
         file = io.BytesIO()
         Image.fromarray(moved).save(file, "JPEG", quality=90)
         yield file.getvalue()
+
+
+def unseen_photos(size: tuple[int, int], number: int) -> list[bytes]:
+    """Like `photos`, at any size, and new in each run too: a server may remember the last one."""
+    scene = np.asarray(Image.fromarray(_scene()).resize(size))
+
+    def photo(shift: int) -> bytes:
+        moved = np.roll(scene, divmod(shift, size[0]), axis=(0, 1))
+        return simplejpeg.encode_jpeg(moved, quality=90, colorsubsampling="420")
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(photo, np.random.default_rng().choice(size[0] * size[1], number, replace=False)))
 
 
 def _scene() -> np.ndarray:

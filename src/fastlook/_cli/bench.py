@@ -8,7 +8,7 @@ from typer import Option
 
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.run import run_benchmark
-from fastlook._bench.settings import PEERS, Settings
+from fastlook._bench.settings import LOADS, PEERS, Settings
 from fastlook._bench.speech_presets import SPEECH_PRESETS
 from fastlook._bench.table import as_line, as_table
 from fastlook._cli.flags import with_checkpoint_flags
@@ -39,6 +39,15 @@ def bench(
     pages: Annotated[
         int | None, Option(metavar="N", help="Also read pages: one, many together, and a PDF of N with ocr.")
     ] = None,
+    load: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help=f"Time clients over HTTP instead: {', '.join(LOADS)}. May be repeated."),
+    ] = None,
+    url: Annotated[
+        str | None,
+        Option("--url", metavar="URL", help="Send the loads to this OpenAI base URL, and load no model."),
+    ] = None,
+    api_key: Annotated[str | None, Option(metavar="KEY", help="The key of the server at --url.")] = None,
     from_disk: Annotated[
         Path | None,
         Option(metavar="DIR", help="Write the preset's weights here once, and load them from there."),
@@ -47,7 +56,7 @@ def bench(
         str | None, Option(metavar="NAME", help=f"Also time a peer: {' or '.join(PEERS)}.")
     ] = None,
     profile: Annotated[
-        Path | None, Option(metavar="FILE", help="Write a Chrome trace of one request.")
+        Path | None, Option(metavar="FILE", help="Write a Chrome trace of one request, or of the last load.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
     loading: dict[str, Any],
@@ -67,6 +76,9 @@ def bench(
         from_disk=from_disk,
         peer=peer,
         profile=profile,
+        loads=tuple(dict.fromkeys(load or ())),
+        url=url,
+        api_key=api_key,
     )
     result = run_benchmark(settings, progress=lambda figures: print_note(as_line(figures)))
     if as_json:
