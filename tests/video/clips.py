@@ -90,6 +90,10 @@ SETTINGS = {
         "video_sampling": {"fps": 1, "max_frames": 2, "video_size": {"longest_edge": 64}},
     },
 }
+SETTINGS |= dict.fromkeys(("qwen3_vl_moe", "qwen3_5"), SETTINGS["qwen3_vl"])
+_GEMMA = {"patch_size": 4, "num_frames": 3}
+SETTINGS |= dict.fromkeys(("gemma4", "gemma4_moe"), _GEMMA | {"video_processor_type": "Gemma4VideoProcessor"})
+SETTINGS["gemma4_unified"] = _GEMMA | {"video_processor_type": "Gemma4UnifiedVideoProcessor"}
 
 
 @functools.cache
@@ -97,11 +101,16 @@ def video_checkpoint(family):
     """The family's tiny checkpoint with video settings, and a template that knows clips as its own does."""
     folder = shutil.copytree(tiny_checkpoint(family), scratch_folder() / f"tiny-{family}")
     (folder / "video_preprocessor_config.json").write_text(json.dumps(SETTINGS[family]))
+    if "gemma" in family:  # the processor adds this token after the last
+        config = json.loads((folder / "config.json").read_text())
+        config["video_token_id"] = transformers.AutoProcessor.from_pretrained(folder).video_token_id
+        (folder / "config.json").write_text(json.dumps(config))
     if family == "smolvlm":
         processor = {"processor_class": "SmolVLMProcessor", "image_seq_len": 4}
         (folder / "processor_config.json").write_text(json.dumps(processor))
     elif "video" not in (template := (folder / "chat_template.jinja").read_text()):
         written = "<|vision_start|><|video_pad|><|vision_end|>" if "qwen" in family else "<video>\n"
+        written = "<|video|>" if "gemma" in family else written
         branch = f"{{% elif part['type'] == 'video' %}}{written}{{% else %}}{{{{ part"
         (folder / "chat_template.jinja").write_text(template.replace("{% else %}{{ part", branch))
     return folder

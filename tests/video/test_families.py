@@ -65,9 +65,8 @@ def test_logits_match_and_faults_in_order_and_timing_do_not(family):
         assert (ours - expected(family, frames, slower, **same_frames)).abs().max() > 1e-2
 
 
-@pytest.mark.parametrize("family", [family for family in SETTINGS if family != "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "llava_onevision", "gemma4_moe"])
 def test_a_picture_beside_a_clip(family):
-    """transformers' SmolVLM cannot take both."""
     images = [random_image(90, 60)]
     ours = trace_logits(loaded(family), QUESTION, images, videos=[scenes()], forced=FORCED)
     assert (ours - expected(family, *all_frames(scenes()), images)).abs().max() < 1e-3
@@ -78,6 +77,19 @@ def test_fps_overrides_the_checkpoints_sampling(family):
     ours = trace_logits(loaded(family), QUESTION, videos=scenes(), fps=0.9, forced=FORCED)
     unset = {"num_frames": 4} if family == "llava_onevision" else {"fps": 0.9}
     assert (ours - expected(family, *all_frames(scenes()), **unset)).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_5", "gemma4_moe"])
+def test_a_follow_up_starts_after_the_clip_and_changes_nothing(family):
+    model, turns = loaded(family), [{"role": "user", "content": "What happens in this clip, and where?"}]
+    turns[0]["content"] = [{"type": "video", "video": scenes()}, turns[0]["content"]]
+    model.clear_caches()
+    first = model.generate(turns, max_tokens=1)
+    turns += [{"role": "assistant", "content": "Much."}, {"role": "user", "content": "Why?"}]
+    warm = model.generate(turns, max_tokens=6)
+    model.clear_caches()
+    assert warm.cached_tokens > first.prompt_tokens - 32
+    assert warm.token_ids == model.generate(turns, max_tokens=6).token_ids
 
 
 def test_the_same_frames_at_another_speed_share_no_prefix():

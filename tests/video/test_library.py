@@ -141,6 +141,7 @@ def test_a_placeholder_in_a_users_text_stays_text():
         ({"videos": b"x", "raw": True}, "videos", "placeholder"),
         ({"fps": 0}, "fps", "above 0"),
         ({"fps": float("nan")}, "fps", "above 0"),
+        ({"max_frames": 10**6}, "max_frames", "4,096"),
         ({"max_frames": 1.5}, "max_frames", "whole"),
         ({"prompt": [user({"type": "video"})]}, "videos", "slot"),
         ({"prompt": [user({"type": "video", "video": b"x", "video_start": 3})]}, "prompt", "video_start"),

@@ -24,6 +24,7 @@ _IMAGE_TYPES = ("image", "image_url", "input_image")
 _VIDEO_TYPES = ("video", "video_url", "input_video")
 _VIDEO_KEYS = ("video", "video_url", "url", "path")
 _SOURCE_KEYS = ("image", "image_url", "url", "path", "base64")
+_MOST_SAMPLING = {"fps": 1000, "max_frames": 4096, "max_video_tokens": 10**9}
 _PASSED_ON = ("name", "tool_call_id", "reasoning_content")
 
 
@@ -92,7 +93,8 @@ def read_sampling(given: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `FrameSampling` that are given, checked."""
     sampling = {name: given[name] for name in FrameSampling._fields if given.get(name) is not None}
     for name, value in sampling.items():
-        kind, words, most = (Real, "a number", 1000) if name == "fps" else (Integral, "a whole number", 10**9)
+        kind, words = (Real, "a number") if name == "fps" else (Integral, "a whole number")
+        most = _MOST_SAMPLING[name]
         is_of_kind = isinstance(value, kind) and not isinstance(value, bool)
         if not is_of_kind or not 0 < value <= most:
             raise InputError(f"{name} must be {words} above 0, and at most {most:,}.", name)

@@ -11,22 +11,55 @@ from torch import Tensor
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.weights import Weights
 from fastlook._media.picture import ImagePlan
+from fastlook._media.video.clip import Pixels, Timeline
 from fastlook._models.families import gemma3
 from fastlook._models.family import Encoder, Family, Sliced, Vision
 from fastlook._models.layers.experts import ExpertsConfig
 from fastlook._models.layers.per_layer import PerLayerGateConfig
 from fastlook._models.layers.sandwich import SandwichConfig
+from fastlook._models.video import ClipPlan, Video, clock, video_settings
 from fastlook._models.vision.gemma_towers import CellEmbedderConfig, PooledTowerConfig
 from fastlook._models.vision.pixels import CANVAS_BYTES, check_image_settings, read_pixel_settings
 from fastlook._ops.reference import Ops
 
 BUDGETS = (70, 140, 280, 560, 1120)  # of tokens for a picture: those that the models were trained with
+_STATISTICS = (0.0,) * 3, (1.0,) * 3
 
 
 @dataclass(frozen=True)
 class GridPlan(ImagePlan):
     columns: int  # in tokens
     rows: int
+
+
+def _plan_for(width: int, height: int, cell: int, budget: int) -> GridPlan:
+    growth = math.sqrt(budget * cell**2 / (height * width))
+    columns, rows = (math.floor(growth * length / cell) for length in (width, height))
+    if not columns or not rows:  # a strip
+        columns, rows = (max(min(a // b, budget), 1) for a, b in ((width, height), (height, width)))
+    return GridPlan(columns * rows, columns, rows)
+
+
+class Gemma4Video(Video):
+    """Each frame is a small picture after its time."""
+
+    placeholder = "<|video|>"
+    least_tokens = BUDGETS[0]
+
+    def __init__(self, checkpoint: Checkpoint, cell: int) -> None:
+        saved = video_settings(checkpoint)
+        super().__init__(saved, read_pixel_settings(saved, _STATISTICS), fps=None, max_frames=32)
+        self._cell, self._budget = cell, min(saved.get("max_soft_tokens", BUDGETS[0]), BUDGETS[-1])
+
+    def plan(self, timeline: Timeline, indices: list[int], max_tokens: int | None) -> ClipPlan:
+        fitting = [each for each in BUDGETS if max_tokens is None or each <= max_tokens]
+        frame = _plan_for(*timeline.size, self._cell, min(self._budget, max(fitting, default=BUDGETS[0])))
+        text = " ".join(f"{clock(index / timeline.rate)} <|image|>" for index in indices)
+        size = frame.columns * self._cell, frame.rows * self._cell
+        return ClipPlan(indices, size, [frame] * len(indices), text)
+
+    def reads(self, frames: Pixels, plan: ImagePlan) -> bool:
+        return isinstance(plan, GridPlan) and frames.shape[1] == plan.rows * self._cell
 
 
 class Gemma4Vision(Vision):
@@ -43,9 +76,10 @@ class Gemma4Vision(Vision):
         self.two_way_rows = BUDGETS[-1] * (text.use_bidirectional_attention == "vision")
         kind = CellEmbedderConfig if config.model_type == "gemma4_unified" else PooledTowerConfig
         self.tower = kind.read(vision, text.hidden_size)
-        self.token_patches = self.tower.merge**2
+        self.token_patches, self._cell = self.tower.merge**2, self.tower.patch * self.tower.merge
+        self.video = Gemma4Video(checkpoint, self._cell)
         saved = {"do_normalize": False, **checkpoint.image_config}
-        self.pixels = read_pixel_settings(saved, ((0.0,) * 3, (1.0,) * 3))
+        self.pixels = read_pixel_settings(saved, _STATISTICS)
         self._budget: int = saved["max_soft_tokens"] if saved.get("max_soft_tokens") in BUDGETS else 280
         check_image_settings(
             checkpoint,
@@ -59,28 +93,19 @@ class Gemma4Vision(Vision):
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> GridPlan:
         """A `max_tokens` above the checkpoint's own budget asks for more detail."""
         if max_tokens is None or max_tokens in BUDGETS:
-            return self._plan_for(width, height, max_tokens or self._budget)
-        plans = [self._plan_for(width, height, budget) for budget in BUDGETS]
+            return _plan_for(width, height, self._cell, max_tokens or self._budget)
+        plans = [_plan_for(width, height, self._cell, budget) for budget in BUDGETS]
         return next((plan for plan in reversed(plans) if plan.tokens <= max_tokens), plans[0])
-
-    def _plan_for(self, width: int, height: int, budget: int) -> GridPlan:
-        cell = self.tower.patch * self.tower.merge
-        growth = math.sqrt(budget * cell**2 / (height * width))
-        columns, rows = (math.floor(growth * length / cell) for length in (width, height))
-        if not columns or not rows:  # a strip
-            columns, rows = (max(min(a // b, budget), 1) for a, b in ((width, height), (height, width)))
-        return GridPlan(columns * rows, columns, rows)
 
     def expand(self, plan: ImagePlan) -> Sequence[tuple[int, int]]:
         return self._borders[0], (self.image_token_id, plan.tokens), self._borders[1]
 
     def load(self, weights: Weights, ops: Ops) -> Encoder:
-        tower, cell = (
-            self.tower.load(self.pixels, weights.under("model"), ops),
-            self.tower.patch * self.tower.merge,
-        )
+        tower, cell = self.tower.load(self.pixels, weights.under("model"), ops), self._cell
 
         def canvas(pixels: np.ndarray, plan: Any) -> Tensor:
+            if pixels.ndim == 4:
+                return ops.upload(pixels[0])
             return ops.resize(
                 ops.place_pixels(pixels), plan.columns * cell, plan.rows * cell, self.pixels.filter
             )
