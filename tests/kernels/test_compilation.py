@@ -51,7 +51,7 @@ def test_every_source_compiles(card):
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
     stacks = experts.Stack(Format.INT4, 1024, 2048, 64), experts.Stack(Format.DENSE, 2048, 512, 0)
     layer = experts.Layer(256, 8, True, "silu", experts.Shared.AS_SLOT, 264, *stacks)
-    mixture = experts.plan_experts(card, layer, experts.Tuning())
+    mixture = experts.plan_experts(card, layer)
     kernels += [mixture.router, mixture.rows[1], mixture.groups[0]]
     programs = [kernel.program for kernel in kernels] + [Program("sample.cu"), Program("elementwise.cu")]
     programs += [

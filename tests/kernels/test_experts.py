@@ -75,13 +75,13 @@ def check(ops, fast, plain, rows):
 
 
 INT4, INT8, FP8 = ("int4",), ("int8",), ("fp8",)
-GPU, ROWS = pytest.mark.gpu, (1, 5, 8, 32, 800)
+GPU, ROWS = pytest.mark.gpu, (1, 4, 8, 32, 800)
 
 
 @pytest.mark.parametrize(
     ("dtype", "sizes", "kind", "shared", "style", "row_counts"),
     [
-        (BF16, (5, 2, 592, 336), None, (336, None), "qwen", (1, 9)),  # rings wrap, and rows end inside a step
+        (BF16, (3, 2, 784, 528), None, (528, None), "qwen", (1, 5)),  # rings wrap, and rows end inside a step
         (BF16, (3, 2, 272, 48), INT4, (48, INT4), "qwen", (2, 40)),  # an expert has several jobs
         (FP16, (40, 3, 144, 32), FP8, None, "gemma", (1, 7, 17)),
         (FP16, (4, 2, 144, 32), INT8, (16, None), "unnormalized", (1, 7)),

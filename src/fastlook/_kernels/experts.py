@@ -11,6 +11,10 @@ from fastlook._kernels.rowwise import ACTIVATIONS
 MOST_TOP = 31  # a warp holds a row's slots
 ROUTING_THREADS, ROUTER_FEATURES = 256, 4
 _RESERVED_PER_BLOCK = 1024
+_MOST_ROWS = 4  # for expert_rows.cu, which reads an expert again for each row that uses it
+# Measured on an H100. A card with less shared memory gets fewer stages.
+_UP_WARPS, _UP_STAGES, _DOWN_STAGES = 4, 3, 8
+_GROUP_WARPS, _GROUP_STAGES, _GROUP_BLOCKS = 8, 4, 2
 
 
 class Shared(IntEnum):
@@ -52,21 +56,6 @@ class Layer(NamedTuple):
         return self.top + (self.shared == Shared.AS_SLOT)
 
 
-class Tuning(NamedTuple):
-    """Stages are upper bounds: a card with less shared memory gets fewer."""
-
-    most_rows: int = 6  # for expert_rows.cu, which reads an expert again for each row that uses it
-    up_warps: int = 4
-    up_stages: int = 2
-    down_stages: int = 4
-    prefetch: bool = True
-    job_rows: int = 0  # 0 goes by the format and the card
-    group_warps: int = 8
-    group_stages: int = 4
-    stage_steps: int = 1
-    group_blocks: int = 2  # that should fit on a multiprocessor
-
-
 class Plan(NamedTuple):
     router: Kernel
     choose: Kernel
@@ -78,11 +67,11 @@ class Plan(NamedTuple):
     job_rows: int
 
 
-def plan_experts(card: Card, layer: Layer, tuning: Tuning) -> Plan:
+def plan_experts(card: Card, layer: Layer) -> Plan:
     room = card.shared_bytes - _RESERVED_PER_BLOCK
     is_roomy = card.shared_bytes > 128 * 1024
     widest = max(layer.gate_up.format.step_columns, layer.down.format.step_columns)
-    job_rows = tuning.job_rows or min(64, (8192 if is_roomy else 4096) // widest)
+    job_rows = min(64, (8192 if is_roomy else 4096) // widest)
     routing = {"EXPERTS": layer.count, "TOP": layer.top, "RENORMALIZE": layer.renormalize}
     routing |= {"SHARED": layer.shared, "LOGITS": layer.logits}
 
@@ -96,24 +85,23 @@ def plan_experts(card: Card, layer: Layer, tuning: Tuning) -> Plan:
         return Kernel(program, name, 32 * warps, size)
 
     def for_rows(stack: Stack, down: bool) -> Kernel:
-        warps = layer.slots if down else min(tuning.up_warps, stack.steps)
+        warps = layer.slots if down else min(_UP_WARPS, stack.steps)
         turns = stack.steps if down else -(-stack.steps // warps)
-        fixed = warps * (turns * 2 * stack.format.step_columns + 64)
+        fixed = warps * (turns * 2 * stack.format.step_columns + 64) + 32 * 8
         fitting = max((room - fixed) // (warps * stack.stage_bytes), 1)
-        stages = min(tuning.down_stages if down else tuning.up_stages, turns, fitting)
+        stages = min(_DOWN_STAGES if down else _UP_STAGES, turns, fitting)
         size = fixed + warps * stages * stack.stage_bytes
         # 64 registers a thread let all blocks of both launches run at once. Groups of 32 need more.
         blocks = max((24 if stack.group == 32 else 32) // warps, 1)
-        return kernel("expert_rows", down, warps, size, blocks, STAGES=stages, PREFETCH=tuning.prefetch)
+        return kernel("expert_rows", down, warps, size, blocks, STAGES=stages)
 
     def for_groups(stack: Stack, down: bool) -> Kernel:
-        warps, steps = tuning.group_warps, tuning.stage_steps
-        stage = steps * (warps * stack.stage_bytes + job_rows * 2 * stack.format.step_columns)
-        share = card.shared_bytes // (tuning.group_blocks if is_roomy else 1) - _RESERVED_PER_BLOCK
-        stages = max(min(tuning.group_stages, (share - 4 * job_rows) // stage), 2)
-        size = min(stages, -(-stack.steps // steps)) * stage + 4 * job_rows
-        more = {"STAGES": stages, "STAGE_STEPS": steps, "JOB_ROWS": job_rows}
-        return kernel("expert_groups", down, warps, size, tuning.group_blocks, **more)
+        stage = _GROUP_WARPS * stack.stage_bytes + job_rows * 2 * stack.format.step_columns
+        share = card.shared_bytes // (_GROUP_BLOCKS if is_roomy else 1) - _RESERVED_PER_BLOCK
+        stages = max(min(_GROUP_STAGES, (share - 4 * job_rows) // stage), 2)
+        size = min(stages, stack.steps) * stage + 4 * job_rows
+        more = {"STAGES": stages, "JOB_ROWS": job_rows}
+        return kernel("expert_groups", down, _GROUP_WARPS, size, _GROUP_BLOCKS, **more)
 
     small = Program.of("routing.cu", **routing, HIDDEN=layer.down.rows, JOB_ROWS=job_rows)
     rows = for_rows(layer.gate_up, False), for_rows(layer.down, True)
@@ -124,6 +112,6 @@ def plan_experts(card: Card, layer: Layer, tuning: Tuning) -> Plan:
         Kernel(small, "combine", ROUTING_THREADS),
         rows,
         (for_groups(layer.gate_up, False), for_groups(layer.down, True)),
-        tuning.most_rows if max(each.shared_bytes for each in rows) <= room else 0,
+        _MOST_ROWS if max(each.shared_bytes for each in rows) <= room else 0,
         job_rows,
     )

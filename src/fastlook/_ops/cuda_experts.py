@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fastlook._errors import LoadError
 from fastlook._kernels import experts
-from fastlook._kernels.experts import ROUTING_THREADS, Layer, Plan, Shared, Stack, Tuning
+from fastlook._kernels.experts import ROUTING_THREADS, Layer, Plan, Shared, Stack
 from fastlook._kernels.launcher import Launcher
 from fastlook._ops.experts import Mixture, normalized
 from fastlook._ops.reference import Ops
@@ -23,8 +23,8 @@ class _Planned(NamedTuple):
 
 
 class Mixtures:
-    def __init__(self, launcher: Launcher, tuning: Tuning | None = None) -> None:
-        self._launcher, self._tuning = launcher, tuning or Tuning()
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
         self._planned: dict[Mixture, _Planned] = {}
 
     def run(self, ops: Ops, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class Mixtures:
             (a.weight.data, b.weight.data, a.weight.scales, b.weight.scales)
             for a, b in zip(routed, mixture.shared if is_alike else routed, strict=True)
         )
-        return _Planned(layer, experts.plan_experts(self._launcher.card, layer, self._tuning), stacks)
+        return _Planned(layer, experts.plan_experts(self._launcher.card, layer), stacks)
 
 
 def _stack(linear: Linear, count: int) -> Stack:

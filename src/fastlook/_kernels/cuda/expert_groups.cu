@@ -2,28 +2,20 @@
 // WARPS tiles of that expert's matrix. Jobs are mostly short, so rows are the tensor cores' 8-wide operand, and
 // those that a job lacks are neither read nor multiplied. The result has a row for each pair.
 //
-// Constants, beside those of expert_tile.cuh: ACTIVATION; WARPS; STAGES (at least 2) of STAGE_STEPS steps each.
+// Constants, beside those of expert_tile.cuh: ACTIVATION; WARPS; STAGES (at least 2), of a step each.
 #include <expert_tile.cuh>
 
-constexpr int THREADS = 32 * WARPS, EIGHTS = JOB_ROWS / 8, TURNS = ceil_div(STEPS, STAGE_STEPS);
-constexpr int BUFFERS = STAGES < TURNS ? STAGES : TURNS;
+constexpr int THREADS = 32 * WARPS, EIGHTS = JOB_ROWS / 8, BUFFERS = STAGES < STEPS ? STAGES : STEPS;
 
 struct Shared {
-  Stage weights[BUFFERS][STAGE_STEPS][WARPS];
-  uint4 x[BUFFERS][STAGE_STEPS][JOB_ROWS][STEP_OCTETS];
+  Stage weights[BUFFERS][WARPS];
+  uint4 x[BUFFERS][JOB_ROWS][STEP_OCTETS];
   int pairs[JOB_ROWS];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && JOB_ROWS <= THREADS, "experts.py must mirror Shared");
 
 // Two neighbouring rows are read at once, and must use different banks.
 INLINE int place_of(int row, int octet) { return octet ^ row % 2 * (FORMAT == FP8 ? 1 : 4); }
-
-template <class Visit>
-INLINE void for_each_step(int turn, Visit visit) {
-#pragma unroll
-  for (int i = 0; i < STAGE_STEPS; i++)
-    if (const int step = turn * STAGE_STEPS + i; step < STEPS) visit(turn % STAGES, i, step);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) expert_groups(
     const uint4* x, const Byte* routed, const Byte* shared_expert, const unsigned* routed_scales, const unsigned* shared_scales,
@@ -38,30 +30,31 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) expert_grou
   if (!rows) return;
 
   const Tile tile({routed, shared_expert, routed_scales, shared_scales}, job.x, min(nth, TILES - 1));
-  auto fetch_weights = [&](int buffer, int i, int step) { tile.fetch(shared.weights[buffer][i][warp], step); };
-  auto fetch_x = [&](int buffer, int i, int step) {
+  auto fetch_weights = [&](int step) {
+    if (step < STEPS) tile.fetch(shared.weights[step % STAGES][warp], step);
+  };
+  auto fetch_x = [&](int step) {
+    if (step >= STEPS) return;
     const int octet = threadIdx.x % STEP_OCTETS;
 #pragma unroll 1
     for (int row = threadIdx.x / STEP_OCTETS; row < rows; row += THREADS / STEP_OCTETS)
-      fetch_octet(&shared.x[buffer][i][row][place_of(row, octet)], x + (Offset)(shared.pairs[row] / (DOWN ? 1 : SLOTS)) * (K / 8), step, octet);
+      fetch_octet(&shared.x[step % STAGES][row][place_of(row, octet)], x + (Offset)(shared.pairs[row] / (DOWN ? 1 : SLOTS)) * (K / 8), step, octet);
   };
   const int pair = order[job.y + min((int)threadIdx.x, rows - 1)];
 #pragma unroll
-  for (int turn = 0; turn < STAGES - 1; turn++) for_each_step(turn, fetch_weights);
+  for (int step = 0; step < STAGES - 1; step++) fetch_weights(step);
   if (threadIdx.x < JOB_ROWS) shared.pairs[threadIdx.x] = pair;
   __syncthreads();
 #pragma unroll
-  for (int turn = 0; turn < STAGES - 1; turn++) for_each_step(turn, fetch_x), commit_copies();
+  for (int step = 0; step < STAGES - 1; step++) fetch_x(step), commit_copies();
 
   float sums[EIGHTS][4] = {};
 #pragma unroll 1
-  for (int turn = 0; turn < TURNS; turn++) {
+  for (int step = 0; step < STEPS; step++) {
     await_copies<STAGES - 2>();
-    __syncthreads();  // this turn's copies have landed, and the last turn's buffer is free
-    for_each_step(turn + STAGES - 1, fetch_weights), for_each_step(turn + STAGES - 1, fetch_x), commit_copies();
-    for_each_step(turn, [&](int buffer, int i, int) {
-      tile.multiply(sums, shared.weights[buffer][i][warp], rows, [&](int eight, int octet) { return shared.x[buffer][i][8 * eight + quad][place_of(quad, octet)]; });
-    });
+    __syncthreads();  // this step's copies have landed, and the last step's buffer is free
+    fetch_weights(step + STAGES - 1), fetch_x(step + STAGES - 1), commit_copies();
+    tile.multiply(sums, shared.weights[step % STAGES][warp], rows, [&](int eight, int octet) { return shared.x[step % STAGES][8 * eight + quad][place_of(quad, octet)]; });
   }
 
   if (nth >= TILES) return;

@@ -4,8 +4,7 @@
 // wait, so the logits are complete by the time that the second launch starts, which can then load early.
 // Down: a block takes one tile of every slot, a warp for each, and adds their weighted sum to the residual.
 //
-// Constants, beside those of expert_tile.cuh: ACTIVATION; WARPS; STAGES, the depth of each warp's ring; PREFETCH,
-// whether a warp that starts early brings the rest of its tile into L2.
+// Constants, beside those of expert_tile.cuh: ACTIVATION; WARPS; STAGES, the depth of each warp's ring.
 #include <expert_tile.cuh>
 
 constexpr int STRIDE = DOWN ? 1 : WARPS, TURNS = ceil_div(STEPS, STRIDE);
@@ -14,6 +13,7 @@ struct Shared {
   Stage rings[WARPS][STAGES];
   uint4 x[WARPS][TURNS][STEP_OCTETS];
   float2 partial[WARPS][8];
+  Choice choices[32];
 };
 static_assert(sizeof(Shared) == SHARED_BYTES && (!DOWN || WARPS == SLOTS), "experts.py must mirror Shared");
 
@@ -39,9 +39,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
 
   const bool is_early = DOWN || slot == TOP;
   if (!is_early) wait_and_fetch_x();
-  Choice choice = {EXPERTS, 0};
-  if (DOWN || !is_early) choice = choose<DOWN>(logits, expert_scales, DOWN ? TOP : slot + 1);
-  const Tile tile({routed, shared_expert, routed_scales, shared_scales}, __shfl_sync(ALL_LANES, choice.expert, slot), blockIdx.x);
+  int expert = EXPERTS;
+  if (DOWN || !is_early) {  // one warp chooses: thousands would queue for the logits' few cache lines
+    if (warp == 0) shared.choices[lane] = choose<DOWN>(logits, expert_scales, DOWN ? TOP : slot + 1);
+    __syncthreads();
+    expert = shared.choices[slot].expert;
+  }
+  const Tile tile({routed, shared_expert, routed_scales, shared_scales}, expert, blockIdx.x);
 #pragma unroll
   for (int turn = 0; turn < STAGES; turn++) {
     if (exists(turn)) tile.fetch(shared.rings[warp][turn], step_of(turn));
@@ -50,12 +54,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
   Element* const to = DOWN ? out + row * N + blockIdx.x * 16 + lane % 16 : out + pair * PARTNER + blockIdx.x * 8 + lane % 8;
   float total = 0;
   if (is_early) {
-    if (PREFETCH && STAGES < TURNS && (DOWN || warp == 0)) prefetch(tile.half_at(0), EIGHT_ROWS_BYTES), prefetch(tile.half_at(1), EIGHT_ROWS_BYTES);
     wait_and_fetch_x();
     commit_copies();
     if (DOWN && warp == 0) {
       total = to_float(*to);
-      if (SHARED == SHARED_APART) total += __shfl_sync(ALL_LANES, choice.weight, TOP) * to_float(apart[to - out]);
+      if (SHARED == SHARED_APART) total += shared.choices[TOP].weight * to_float(apart[to - out]);
     }
     await_copies<0>();
   }
@@ -72,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
     commit_copies();
   }
 
-  const float weight = DOWN ? __shfl_sync(ALL_LANES, choice.weight, slot) : 1;
+  const float weight = DOWN ? shared.choices[slot].weight : 1;
   if (lane % 4 == 0) shared.partial[warp][lane / 4] = {weight * sums[0][0], weight * sums[0][2]};
   __syncthreads();
   if (threadIdx.x >= (DOWN ? 16 : 8)) return;

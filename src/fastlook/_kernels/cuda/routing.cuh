@@ -34,7 +34,7 @@ struct Choice {
 };
 
 // The whole warp calls it, and lane i gets slot i. Without WEIGHED, only the first `slots` are found.
-// `scales` are the experts' own, or null.
+// `scales` are the experts' own, or null. WEIGHED reads past L1, so it may come before the kernel's wait.
 template <bool WEIGHED>
 INLINE Choice choose(const float* logits, const float* scales, int slots = TOP) {
   const int lane = threadIdx.x % 32;
@@ -42,7 +42,8 @@ INLINE Choice choose(const float* logits, const float* scales, int slots = TOP) 
 #pragma unroll
   for (int i = 0; i < LANE_EXPERTS; i++) {
     const int expert = 32 * i + lane;
-    const unsigned key = key_of(__ldcg(logits + min(expert, EXPERTS - 1)), expert);
+    const float* logit = logits + min(expert, EXPERTS - 1);
+    const unsigned key = key_of(WEIGHED ? __ldcg(logit) : *logit, expert);
     keys[i] = expert < EXPERTS ? key : 0;
   }
   const float gate = WEIGHED && SHARED ? __ldcg(logits + EXPERTS) : 0;
