@@ -111,6 +111,19 @@ def test_a_looping_page_is_retried_with_other_sampling_and_then_reported(monkeyp
     assert re.fullmatch(f"page 1,{PATTERN},page 3", ",".join(pages("a.md")))
 
 
+def test_an_empty_table_is_retried_under_a_bias_and_then_reported(monkeypatch):
+    make_images("a.png")
+    begin, biases = fastlook.Model._begin, []
+    monkeypatch.setattr(recipes, "recipe_for", lambda _: recipes.Recipe("", {}, table_ends=(7,)))
+    monkeypatch.setattr(
+        fastlook.Model,
+        "_begin",
+        lambda self, given: biases.append(given.get("logit_bias")) or begin(self, given),
+    )
+    assert [convert("in", pattern="<otsl><loc_1></otsl>").status for _ in range(2)] == [3, 3]
+    assert biases == [None, {7: -4}, {7: -8}] and "left it empty" in pages("a.md")[0]
+
+
 @pytest.mark.parametrize(
     ("config", "prompt"),
     [

@@ -98,6 +98,14 @@ def test_rotating_part_of_a_row_leaves_the_rest(fast_ops):
     assert_rounds_to(actual, expected, FP16, roundings=1)
 
 
+def test_a_towers_heads_are_normed_and_rotated(fast_ops):
+    ops, x, table = fast_ops(FP16), torch.randn(5, 48, 64).half(), torch.randn(5, 32, 2)
+    expected, actual, norm = x.float(), x.to(ops.device), Norm(torch.randn(64).half().float(), 0.1)
+    REFERENCE.norm_and_rotate(expected[:, 16:32], norm, table)
+    ops.norm_and_rotate(actual[:, 16:32], moved(norm, ops.device, FP16), table.to(ops.device))
+    assert_rounds_to(actual, expected, FP16)
+
+
 def test_rows_become_fp8_at_full_range(fast_ops):
     ops, x = fast_ops(BF16), (torch.randn(3, 1200) * torch.tensor([[1e-3], [1], [300]])).bfloat16()
     codes, scales = transform_rows(ops.launcher, x.to(ops.device), Source.AS_IS, to_fp8=True)

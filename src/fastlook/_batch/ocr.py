@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 from urllib.parse import unquote_to_bytes
@@ -14,8 +14,9 @@ from fastlook._batch.inputs import find_documents
 from fastlook._batch.job import Job, Tally, run_job
 from fastlook._batch.ledger import Ledger
 from fastlook._batch.lines import Line, Task, ending_of, source_of
-from fastlook._batch.recipes import Recipe
+from fastlook._batch.recipes import EMPTY_TABLE, Recipe
 from fastlook._batch.whole_files import replacing
+from fastlook._engine.answer import Answer
 from fastlook._engine.cycles import without_cycle
 from fastlook._engine.options import Options
 from fastlook._errors import InputError
@@ -31,6 +32,25 @@ _CAUSES = {
     "repetition": "The model fell into a loop, so the text above is incomplete.",
     "length": "The answer reached --max-tokens or the end of the context, so the text above is incomplete.",
 }
+
+
+@dataclass(frozen=True)
+class _Retry:
+    table_ends: tuple[int, ...]
+    given: Options
+
+    def __call__(self, answer: Answer, retried: int) -> Options | None:
+        if retried == len(_RETRIES):
+            return None
+        # Under the generous default, a page that is cut off is looping too, if not exactly.
+        if answer.finish_reason == "repetition" or (
+            answer.finish_reason == "length" and "max_tokens" not in self.given
+        ):
+            return _RETRIES[retried]
+        if self.table_ends and EMPTY_TABLE.search(answer.text):
+            biases = dict.fromkeys(self.table_ends, -4.0 * (retried + 1))
+            return {"logit_bias": {**biases, **(self.given.get("logit_bias") or {})}}
+        return None
 
 
 def run_ocr(
@@ -50,9 +70,7 @@ def run_ocr(
         output=folder / RESULTS_NAME,
         prompt=recipe.prompt if job.prompt is None else job.prompt,
         options=options | job.options,
-        retries=_RETRIES,
-        # Under the generous default, a page that is cut off is looping too, if not exactly.
-        retried_endings=("repetition",) if "max_tokens" in job.options else ("repetition", "length"),
+        retry=_Retry(recipe.table_ends, job.options),
         is_stale=lambda line: (
             _size(folder / _unquoted(line["fastlook"]["source"])) not in (None, line.get("bytes"))
         ),
@@ -77,6 +95,9 @@ class MarkdownFiles:
     def add(self, task: Task, line: Line, is_new: bool) -> None:
         pages = self._pages[task.source]
         pages[task.page] = line
+        self.failed += (
+            ending_of(line) == "stop" and _cause(line) is not None
+        )  # the tally has the other endings
         if len(pages) < task.pages:
             return
         del self._pages[task.source]
@@ -91,13 +112,13 @@ class MarkdownFiles:
             file.write("\n\n".join(filter(None, parts)).encode(errors="replace") + b"\n")
 
     def _markdown(self, line: Line) -> Iterator[str]:
-        text, cause = line.get("text", ""), line.get("error") or _CAUSES.get(ending_of(line))
+        text, cause = line.get("text", ""), _cause(line)
         try:
             yield self._recipe.to_markdown(
                 without_cycle(text) if ending_of(line) == "repetition" else text
             ).strip()
         except Exception as error:  # a model's tags can be malformed in any way
-            self.failed += 1
+            self.failed += cause is None
             cause = f"Its tags could not be converted ({error!r:.200}). They are in {RESULTS_NAME}."
         if cause:  # it may quote a file's name
             yield f"> **Page {line['page']} failed.** `{' '.join(cause.replace('`', ' ').split())}`"
@@ -125,6 +146,13 @@ class MarkdownFiles:
             f"{path} exists, and was not written for {task.image}. Move it, or choose another --output.",
             "output",
         )
+
+
+def _cause(line: Line) -> str | None:
+    unread = (
+        "The model found a table and left it empty." if EMPTY_TABLE.search(line.get("text", "")) else None
+    )
+    return line.get("error") or _CAUSES.get(ending_of(line), unread)
 
 
 def _pages(inputs: list[str], job: Job) -> Iterator[Task]:

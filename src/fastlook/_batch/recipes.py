@@ -8,6 +8,8 @@ from fastlook._checkpoint.files import Location, locate
 from fastlook._engine.options import Options
 from fastlook._errors import LoadError
 
+EMPTY_TABLE = re.compile(r"<otsl>(<loc_\d+>)*(</otsl>|<caption>)")  # in DocTags: found, and left unread
+
 _FENCED = re.compile(r"```(?:markdown|md)\n(.*?)(?:\n```)?", re.DOTALL)
 _TAG = re.compile(r"</?\w+>")
 
@@ -23,6 +25,7 @@ class Recipe:
     prompt: str
     options: Options
     to_markdown: Callable[[str], str] = _unfenced
+    table_ends: tuple[int, ...] = ()  # the tokens that follow a table's last cell
 
 
 _GENERAL = Recipe(
@@ -31,7 +34,7 @@ _GENERAL = Recipe(
     {"max_tokens": 8192, "max_image_tokens": 4096, "temperature": 0},
 )
 _LIGHTON = Recipe("", {"max_tokens": 4096})  # it was trained on the picture alone
-PUBLISHED = {
+_PUBLISHED = {
     "glm_ocr": Recipe("Text Recognition:", {"max_tokens": 8192}),
     "paddleocr_vl": Recipe("OCR:", {"max_tokens": 8192}),
     "lighton_ocr": _LIGHTON,
@@ -43,10 +46,12 @@ def recipe_for(model: Location) -> Recipe:
     config = files.json("config.json")
     if "lightonocr" in str(config.get("architectures")).lower():  # most are saved as mistral3
         return _LIGHTON
-    if files.has("tokenizer.json") and '"<doctag>"' in files.text("tokenizer.json"):
+    added = {token["content"]: token["id"] for token in files.json("tokenizer.json").get("added_tokens", ())}
+    if "<doctag>" in added:
+        ends = tuple(added[name] for name in ("</otsl>", "<caption>") if name in added)
         options: Options = {"max_tokens": 8192, "skip_special_tokens": False}
-        return Recipe("Convert this page to docling.", options, doctags_converter())
-    return PUBLISHED.get(str(config.get("model_type")), _GENERAL)
+        return Recipe("Convert this page to docling.", options, doctags_converter(), ends)
+    return _PUBLISHED.get(str(config.get("model_type")), _GENERAL)
 
 
 def doctags_converter() -> Callable[[str], str]:

@@ -1,57 +1,10 @@
 """Well-known models at their true shapes, with no weights to download."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Preset:
-    config: dict[str, Any]
-    image_config: dict[str, Any]
-    processor_config: dict[str, Any]
-    template: str
-    special_tokens: dict[str, int]
-    token_roles: dict[str, str]  # keys of tokenizer_config.json
-    adds_bos: bool = False
-
-    @property
-    def text_config(self) -> dict[str, Any]:
-        return self.config["text_config"]
-
-
-def _template(turn: str, image: str, reply: str, opening: str = "", video: str = "") -> str:
-    """`turn` is written once a message, with PARTS standing for its images and texts."""
-    parts = (
-        "{% for part in message.content %}"
-        f"{{{{ {image!r} if part.type == 'image' else {video!r} if part.type == 'video' else part.text }}}}"
-        "{% endfor %}"
-    )
-    return (
-        f"{{{{ {opening!r} }}}}{{% for message in messages %}}{turn.replace('PARTS', parts)}{{% endfor %}}"
-        f"{{{{ {reply!r} if add_generation_prompt }}}}"
-    )
-
-
-def _decoder(
-    kind: str, vocab: int, hidden: int, inner: int, layers: int, heads: tuple[int, int], **rest: Any
-) -> dict[str, Any]:
-    return {
-        "model_type": kind,
-        "vocab_size": vocab,
-        "hidden_size": hidden,
-        "intermediate_size": inner,
-        "num_hidden_layers": layers,
-        "num_attention_heads": heads[0],
-        "num_key_value_heads": heads[1],
-        **rest,
-    }
-
-
-_CLIP_COLORS = {
-    "image_mean": [0.48145466, 0.4578275, 0.40821073],
-    "image_std": [0.26862954, 0.26130258, 0.27577711],
-}
-_EVEN_COLORS = {"image_mean": [0.5, 0.5, 0.5], "image_std": [0.5, 0.5, 0.5]}
+from fastlook._bench.ocr_presets import OCR_PRESETS
+from fastlook._bench.preset import CLIP_COLORS, EVEN_COLORS, Preset, chat_template, text_config
 
 
 def _llava(kind: str, classes: tuple[str, str], text: dict[str, Any], template: str, **tiling: Any) -> Preset:
@@ -79,7 +32,7 @@ def _llava(kind: str, classes: tuple[str, str], text: dict[str, Any], template: 
             "crop_size": {"height": 336, "width": 336},
             "do_center_crop": True,
             "resample": 3,
-            **_CLIP_COLORS,
+            **CLIP_COLORS,
             **tiling,
         },
         processor_config={
@@ -99,7 +52,7 @@ def _llava(kind: str, classes: tuple[str, str], text: dict[str, Any], template: 
 def _smolvlm() -> Preset:
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     framing = ["<global-img>", *tiles, "<fake_token_around_image>", "<image>"]
-    text = _decoder("llama", 49280, 576, 1536, 30, (9, 3), head_dim=64, rms_norm_eps=1e-5)
+    text = text_config("llama", 49280, 576, 1536, 30, (9, 3), head_dim=64, rms_norm_eps=1e-5)
     return Preset(
         config={
             "model_type": "idefics3",
@@ -123,10 +76,10 @@ def _smolvlm() -> Preset:
             "max_image_size": {"longest_edge": 512},
             "do_image_splitting": True,
             "resample": 1,
-            **_EVEN_COLORS,
+            **EVEN_COLORS,
         },
         processor_config={"processor_class": "Idefics3Processor", "image_seq_len": 64},
-        template=_template(
+        template=chat_template(
             "{{ message.role | capitalize }}:PARTS<end_of_utterance>{{ '\\n' }}",
             image="<image>",
             reply="Assistant:",
@@ -158,7 +111,7 @@ def _qwen(
             **colors,
         },
         processor_config={"processor_class": processor},
-        template=_template(
+        template=chat_template(
             "<|im_start|>{{ message.role + '\\n' }}PARTS<|im_end|>{{ '\\n' }}",
             image="<|vision_start|><|image_pad|><|vision_end|>",
             video="<|vision_start|><|video_pad|><|vision_end|>",
@@ -200,7 +153,7 @@ def _qwen3_vl(text: dict[str, Any], tower: dict[str, Any], *, tied: bool) -> Pre
         },
         "tie_word_embeddings": tied,
     }
-    preset = _qwen(config, (65536, 16777216), _EVEN_COLORS, "Qwen3VLProcessor")
+    preset = _qwen(config, (65536, 16777216), EVEN_COLORS, "Qwen3VLProcessor")
     video = {
         "video_processor_type": "Qwen3VLVideoProcessor",
         "size": {"shortest_edge": 4096, "longest_edge": 25165824},
@@ -212,7 +165,7 @@ def _qwen3_5(
     hidden: int, inner: int, layers: int, heads: tuple[int, int, int], tower: dict[str, Any], **experts: int
 ) -> Preset:
     """`heads` are those of queries, of keys, and of the recurrent layers' values."""
-    text = _decoder(
+    text = text_config(
         f"qwen3_5{'_moe' * bool(experts)}_text", 248320, hidden, inner, layers, heads[:2], **experts
     )
     base = _qwen3_vl(text, tower | {"deepstack_visual_indexes": []}, tied=hidden < 2048)
@@ -241,7 +194,7 @@ def _gemma4(text: dict[str, Any], period: int, tower: dict[str, Any]) -> Preset:
         config={"model_type": "gemma4", "text_config": text, "vision_config": tower},
         image_config={"image_processor_type": "Gemma4ImageProcessor", "max_soft_tokens": 280},
         processor_config={"processor_class": "Gemma4Processor"},
-        template=_template(
+        template=chat_template(
             "<|turn>{{ message.role + '\\n' }}PARTS<turn|>{{ '\\n' }}",
             image="<|image|>",
             reply="<|turn>model\n",
@@ -253,12 +206,12 @@ def _gemma4(text: dict[str, Any], period: int, tower: dict[str, Any]) -> Preset:
 
 
 def _small_gemma4(hidden: int, inner: int, layers: int, kv_heads: int, period: int, **rest: Any) -> Preset:
-    text = _decoder("gemma4_text", 262144, hidden, inner, layers, (8, kv_heads), **rest)
+    text = text_config("gemma4_text", 262144, hidden, inner, layers, (8, kv_heads), **rest)
     return _gemma4(text, period, {"num_hidden_layers": 16, "use_clipped_linears": True})
 
 
 def _large_gemma4(hidden: int, inner: int, layers: int, heads: int, **rest: Any) -> Preset:
-    text = _decoder("gemma4_text", 262144, hidden, inner, layers, (heads, heads // 2), **rest)
+    text = text_config("gemma4_text", 262144, hidden, inner, layers, (heads, heads // 2), **rest)
     text |= {"attention_k_eq_v": True, "num_global_key_value_heads": heads // 8, "sliding_window": 1024}
     text |= {"hidden_size_per_layer_input": 0, "use_bidirectional_attention": "vision"}
     tower = {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "standardize": True}
@@ -269,7 +222,7 @@ def _large_gemma4(hidden: int, inner: int, layers: int, heads: int, **rest: Any)
 def _qwen2_5_vl() -> Preset:
     config = {
         "model_type": "qwen2_5_vl",
-        "text_config": _decoder("qwen2_5_vl_text", 152064, 3584, 18944, 28, (28, 4))
+        "text_config": text_config("qwen2_5_vl_text", 152064, 3584, 18944, 28, (28, 4))
         | {
             "max_position_embeddings": 128000,
             "rms_norm_eps": 1e-6,
@@ -290,7 +243,7 @@ def _qwen2_5_vl() -> Preset:
         "tie_word_embeddings": False,
     }
     system = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n"
-    return _qwen(config, (3136, 12845056), _CLIP_COLORS, "Qwen2_5_VLProcessor", system)
+    return _qwen(config, (3136, 12845056), CLIP_COLORS, "Qwen2_5_VLProcessor", system)
 
 
 _LARGE_QWEN3_TOWER = {
@@ -303,9 +256,9 @@ PRESETS = {
     "llava-next-7b": _llava(
         "llava_next",
         ("LlavaNextImageProcessor", "LlavaNextProcessor"),
-        _decoder("mistral", 32064, 4096, 14336, 32, (32, 8))
+        text_config("mistral", 32064, 4096, 14336, 32, (32, 8))
         | {"max_position_embeddings": 32768, "rope_theta": 1e6, "sliding_window": None},
-        _template(
+        chat_template(
             "{% if message.role == 'assistant' %} PARTS</s>{% else %}[INST] PARTS [/INST]{% endif %}",
             image="<image>\n",
             reply="",
@@ -315,21 +268,21 @@ PRESETS = {
     "llava-1.5-7b": _llava(
         "llava",
         ("CLIPImageProcessor", "LlavaProcessor"),
-        _decoder("llama", 32064, 4096, 11008, 32, (32, 32), max_position_embeddings=4096),
-        _template("{{ message.role | upper }}: PARTS{{ ' ' }}", image="<image>\n", reply="ASSISTANT:"),
+        text_config("llama", 32064, 4096, 11008, 32, (32, 32), max_position_embeddings=4096),
+        chat_template("{{ message.role | upper }}: PARTS{{ ' ' }}", image="<image>\n", reply="ASSISTANT:"),
     ),
     "smolvlm-256m": _smolvlm(),
     "qwen3-vl-8b": _qwen3_vl(
-        _decoder("qwen3_vl_text", 151936, 4096, 12288, 36, (32, 8)), _LARGE_QWEN3_TOWER, tied=False
+        text_config("qwen3_vl_text", 151936, 4096, 12288, 36, (32, 8)), _LARGE_QWEN3_TOWER, tied=False
     ),
     "qwen3-vl-30b-a3b": _qwen3_vl(
-        _decoder("qwen3_vl_moe_text", 151936, 2048, 6144, 48, (32, 4))
+        text_config("qwen3_vl_moe_text", 151936, 2048, 6144, 48, (32, 4))
         | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
         _LARGE_QWEN3_TOWER,
         tied=False,
     ),
     "qwen3-vl-2b": _qwen3_vl(
-        _decoder("qwen3_vl_text", 151936, 2048, 6144, 28, (16, 8)),
+        text_config("qwen3_vl_text", 151936, 2048, 6144, 28, (16, 8)),
         {
             "depth": 24,
             "hidden_size": 1024,
@@ -357,4 +310,5 @@ PRESETS = {
         2816, 2112, 30, 16, enable_moe_block=True, num_experts=128, top_k_experts=8, moe_intermediate_size=704
     ),
     "gemma-4-31b": _large_gemma4(5376, 21504, 60, 32),
+    **OCR_PRESETS,
 }

@@ -117,6 +117,10 @@ class Ops:
         angles = positions[axes].T.float() * frequencies
         return torch.stack((angles.cos(), angles.sin()), dim=-1) * gain
 
+    def norm_and_rotate(self, x: Tensor, norm: Norm, table: Tensor) -> None:
+        """`rotate`, after a norm of each head."""
+        self.rotate(x.copy_(Ops.rms_norm(self, x, norm)), table)
+
     def rotate(self, x: Tensor, table: Tensor) -> None:
         """Turns each pair (i, i + pairs) of x [rows, heads, head_dim], in place."""
         cos, sin = table[:, None].unbind(-1)

@@ -26,6 +26,7 @@ class Projection(NamedTuple):
     sections: Mapping[
         str, tuple[int, ...]
     ] = {}  # of parts that stack several things, each of which is sharded
+    orders: Mapping[str, Tensor] = {}  # of parts, with no bias, whose rows are used in another order
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -68,7 +69,11 @@ class Loader:
         if found := self.prepared.get(self.weights.prefix + next(iter(projection.parts))):
             return found
         parts = projection.parts.items()
-        weight = stack_rows([self._matrix(f"{name}.weight", rows, projection) for name, rows in parts])
+        matrices = {name: self._matrix(f"{name}.weight", rows, projection) for name, rows in parts}
+        for name, order in projection.orders.items():  # after quantizing, so that what is saved is as stored
+            matrices[name] = take_rows(matrices[name], order, self.weights.device, self.weights.dtype)
+        weight = stack_rows(list(matrices.values()))
+        del matrices
         biases = [self._bias(f"{name}.bias", rows, projection) for name, rows in parts if projection.bias]
         return self.keep(self.ops.prepare(weight, torch.cat(biases) if biases else None))
 
