@@ -21,7 +21,7 @@ from tests.support.oracle import random_image
 ON_CPU = ("--device", "cpu", "--dtype", "float32")
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen3_vl"])  # a window in one layer; features added after each
+@pytest.mark.parametrize("name", ["qwen2", "qwen3_vl", "glm_ocr"])  # a window; deep features; reordered rows
 @torch.inference_mode()
 def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(name, monkeypatch):
     checkpoint = open_checkpoint(tiny_checkpoint(name))
@@ -34,7 +34,8 @@ def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(na
         calibration, "quantize_gptq", lambda *given: seen.append(given[1]) or quantize_gptq(*given)
     )
     matrices = list(calibration.calibrate(family, weights, [passage], Scheme("int4")))
-    assert len(matrices) == 7 * len(family.decoder.blocks)
+    each = 6 if name == "glm_ocr" else 7
+    assert len(matrices) == each * len(family.decoder.blocks)
 
     class Watching(Ops):
         def matmul(self, x, linear):
@@ -45,7 +46,7 @@ def test_each_layer_is_calibrated_on_what_the_quantized_layers_before_it_give(na
         has, tensor = staticmethod(checkpoint.weights.has), staticmethod(checkpoint.weights.tensor)
 
         def matrix(self, name, *rest):
-            return dict(matrices[:7]).get(name) or self.tensor(name, *rest)
+            return dict(matrices[:each]).get(name) or self.tensor(name, *rest)
 
     moments = {}
     changed = Weights(FirstLayerQuantized(), weights.device, weights.dtype)

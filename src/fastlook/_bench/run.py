@@ -119,6 +119,12 @@ class _Run:
                 report.record(
                     {"requests": settings.requests, "images_per_s": rate, "batch_peak_memory_gib": peak}
                 )
+        if settings.pages:
+            with report.optional("pages"):
+                from fastlook._bench.pages import page_figures
+
+                for figures in page_figures(meter.model, settings.pages, meter.tokens):
+                    report.record(figures)
         if settings.profile:  # last, since the profiler leaves launches slower
             with report.optional("profile"):
                 meter.profile(settings.profile)

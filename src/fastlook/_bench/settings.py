@@ -25,6 +25,7 @@ class Settings:
     http: bool = False
     video: bool = False
     requests: int | None = None
+    pages: int | None = None
     from_disk: Path | None = None
     peer: str | None = None
     profile: Path | None = None
@@ -33,16 +34,16 @@ class Settings:
         for name, known in (("preset", (*PRESETS, *SPEECH_PRESETS)), ("peer", PEERS)):
             if (value := getattr(self, name)) not in (None, *known):
                 raise InputError(f"There is no {name} {value!r}. These exist: {', '.join(known)}.", name)
-        for name, least in (("runs", 1), ("max_tokens", 2), ("requests", 1)):
+        for name, least in (("runs", 1), ("max_tokens", 2), ("requests", 1), ("pages", 1)):
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{flag_name(name)} must be at least {least}, not {value}.", name)
         for name in ("model", *CHECKPOINT_PARTS):
             if self.preset and name in self.loading:
                 raise InputError(f"{flag_name(name)} cannot go with --preset, which is a whole model.", name)
-        for name in ("schema", "http", "requests", "from_disk", "video"):
+        for name in ("schema", "http", "requests", "pages", "from_disk", "video"):
             if self.preset in SPEECH_PRESETS and getattr(self, name):
                 raise InputError(f"{flag_name(name)} does not apply to a speech preset.", name)
-        for name in ("sampled", "schema", "http", "requests", "profile"):
+        for name in ("sampled", "schema", "http", "requests", "pages", "profile"):
             if self.video and getattr(self, name):
                 raise InputError(f"{flag_name(name)} cannot go with --video, which times first tokens.", name)
         if self.from_disk and not self.preset:

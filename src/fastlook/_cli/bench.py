@@ -36,6 +36,9 @@ def bench(
     requests: Annotated[
         int | None, Option(metavar="N", help="Also submit N images together, with answers half as long.")
     ] = None,
+    pages: Annotated[
+        int | None, Option(metavar="N", help="Also read pages: one, many together, and a PDF of N with ocr.")
+    ] = None,
     from_disk: Annotated[
         Path | None,
         Option(metavar="DIR", help="Write the preset's weights here once, and load them from there."),
@@ -60,6 +63,7 @@ def bench(
         http=http,
         video=video,
         requests=requests,
+        pages=pages,
         from_disk=from_disk,
         peer=peer,
         profile=profile,

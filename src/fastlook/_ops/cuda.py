@@ -136,6 +136,13 @@ class CudaOps(CudaAttention):
         else:
             rowwise.rotate(self.launcher, x, table.contiguous(), x, x.shape[1])
 
+    def norm_and_rotate(self, x: Tensor, norm: Norm, table: Tensor) -> None:
+        if x.shape[2] % 4 or x.stride()[1:] != (x.shape[2], 1):
+            super().norm_and_rotate(x, norm, table)
+        else:
+            norms = norm.weight, None, None
+            rowwise.rotate(self.launcher, x, table.contiguous(), x, x.shape[1], norms, norm.eps)
+
     def linear(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         matmuls, residual = self._matmuls, spec.residual
         if matmuls.fuses(x, linear) and (residual is None or residual.is_contiguous()):

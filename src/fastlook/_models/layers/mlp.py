@@ -15,12 +15,18 @@ class MLPConfig:
     width: int
     activation: Activation = "silu"
     bias: bool = False
+    joined: bool = False  # whether the gate and up matrices are stored as one
 
     sharded: ClassVar = {"width": "MLP width of {}"}
 
     def projections(self, hidden: int) -> tuple[Projection, ...]:
+        parts = (
+            {"gate_up_proj": 2 * self.width}
+            if self.joined
+            else {"gate_proj": self.width, "up_proj": self.width}
+        )
         return (
-            Projection({"gate_proj": self.width, "up_proj": self.width}, hidden, self.bias),
+            Projection(parts, hidden, self.bias, sections={"gate_up_proj": (self.width, self.width)}),
             Projection({"down_proj": hidden}, self.width, self.bias, all_reduced=True),
         )
 
