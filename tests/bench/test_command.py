@@ -32,13 +32,25 @@ def bench(monkeypatch):
 
 
 def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
-    extras = ["--sampled", "--schema", "--http", "--requests", 3, "--profile", tmp_path / "trace.json"]
+    extras = [
+        "--sampled",
+        "--schema",
+        "--http",
+        "--requests",
+        3,
+        "--pages",
+        3,
+        "--profile",
+        tmp_path / "trace.json",
+    ]
     with torch.compiler.set_stance("force_eager"):  # the static cache runs; a minute of compiling does not
         printed = bench("--preset", tiny, "--json", "--peer", "transformers", *extras)
     result = json.loads(printed.out)
     rates = [f"{kind}decode_tok_s" for kind in ("", "sampled_", "schema_", "http_")]
     times = ["ttft_ms", "followup_ttft_ms", "http_ttft_ms", "startup_s", "load_s"]
-    assert all(result[key] > 0 for key in [*rates, *times, "images_per_s", "peak_memory_gib"])
+    assert all(
+        result[key] > 0 for key in [*rates, *times, "images_per_s", "ocr_pages_per_s", "peak_memory_gib"]
+    )
     assert (result["prompt_tokens"], result["followup_cached_tokens"]) == (90, 64)
     assert list(result["peers"]) == ["transformers eager", "transformers compiled"]
     assert result["versions"]["torch"] == torch.__version__ and result["hardware"]["cpu_cores"] >= 1

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 import transformers
@@ -31,7 +33,10 @@ def test_logits_match_and_the_model_is_unharmed(family):
         copied, total = copied_bytes(fast, model)
     expected = reference_logits(tiny_checkpoint(family), QUESTION, images, forced=FORCED)
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
-    assert copied < total / 200  # rotary frequencies and stacked biases
+    reordered = sum(
+        p.nbytes for name, p in model.named_parameters() if re.search("self_attn.[qkv]_proj", name)
+    )
+    assert copied - reordered * (family == "glm_ocr") < total / 200  # rotary frequencies and stacked biases
     torch.testing.assert_close(own_logits(model, family, images), before, atol=1e-5, rtol=0)
     assert model.config.to_json_string() == config
 

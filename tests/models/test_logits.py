@@ -31,7 +31,7 @@ TOLERANCE = 1e-3
 QUESTION = "What is the weather like there, and is the café open?"
 FORCED = [40, 41, 77, 200, 13, 99]
 WIDE, TALL = random_image(250, 170), random_image(90, 200)
-QWEN_FAMILIES = [family for family in VISION_FAMILIES if family.startswith("qwen")]
+THREE_AXES = [family for family in VISION_FAMILIES if family.startswith(("qwen", "glm", "paddle"))]
 
 
 class WatchedOps(Ops):
@@ -80,7 +80,7 @@ def test_images(family, images, model_of):
     prompt, inputs = model._prompts.build(QUESTION, images), reference_inputs(folder, QUESTION, images)
     assert prompt.token_ids == inputs["input_ids"][0].tolist()
     positions = np.tile(np.arange(len(prompt.token_ids)), (3, 1))
-    if family in QWEN_FAMILIES:
+    if family in THREE_AXES:
         del inputs["pixel_values"]
         positions = reference_model(folder).model.get_rope_index(**inputs)[0][:, 0]
     assert prompt.positions.tolist() == positions.tolist()
@@ -168,6 +168,14 @@ VARIANTS = {
     "no splitting": ("idefics3", {"images": {"do_image_splitting": False}}),
     "labels outside the vocabulary": ("idefics3", {"images": {"size": {"longest_edge": 160}}}),
     "LLaVA in today's nesting": ("llava_next", {"save_original_format": False}),
+    "LightOnOCR with odd patches": (
+        "lighton_ocr",
+        {"images": {"patch_size": 14, "size": {"longest_edge": 238}}},
+    ),
+    "Mistral 3 with biases": (
+        "mistral3",
+        {"config": {"multimodal_projector_bias": True, "vision_feature_layer": -2}},
+    ),
     "Qwen in today's nesting": ("qwen2_5_vl", {"save_original_format": False}),
 }
 
@@ -270,6 +278,11 @@ class NoLogitCap(Ops):
         return logits
 
 
+class NoPatchHeadNorms(Ops):
+    def norm_and_rotate(self, x, norm, table):
+        self.rotate(x, table)
+
+
 class OneAxis(Ops):
     def rotary_table(self, positions, frequencies, axes, gain):
         return super().rotary_table(positions, frequencies, axes * (len(positions) != 3), gain)
@@ -317,6 +330,10 @@ class OtherGelu(Ops):
         ("qwen2_vl", TransposedPatches),
         ("qwen2_5_vl", NoVisionWindows),
         ("qwen3_vl", OneAxis),
+        *(("glm_ocr", fault) for fault in (NoPatchHeadNorms, OneAxis, WrongAnglesInDecoding)),
+        *(("paddleocr_vl", fault) for fault in (TransposedPatches, OneAxis)),
+        *(("lighton_ocr", fault) for fault in (TransposedPatches, NoHeadNorms)),
+        ("mistral3", OtherFilter),
         *(
             ("qwen3_5", fault)
             for fault in (NoOutputGate, StateLostAtEachPage, ConvolutionForgetsInDecoding, OneAxis)

@@ -13,6 +13,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from fastlook._checkpoint.loader import open_checkpoint
+from tests.support.ocr_recipes import IMAGE_TOKENS, ocr_recipes
 
 TEXT_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 VISION_FAMILIES = (
@@ -20,6 +21,7 @@ VISION_FAMILIES = (
     *("llava_onevision", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"),
 )
 VISION_FAMILIES += ("qwen3_5", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_moe", "gemma4_unified")
+VISION_FAMILIES += ("glm_ocr", "paddleocr_vl", "lighton_ocr", "mistral3")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
 TEXT_FORMS = ("qwen3_5_text", "qwen3_5_moe_text", "gemma3_text", "gemma4_text", "gemma4_unified_text")
 
@@ -345,6 +347,7 @@ RECIPES = {
 }
 RECIPES |= {"qwen3_5": _qwen3_5, "qwen3_5_moe": _qwen3_5_moe, "gemma3": _gemma3}
 RECIPES |= {"gemma4": _small_gemma4, "gemma4_moe": _gemma4_moe, "gemma4_unified": _gemma4_unified}
+RECIPES |= ocr_recipes(_text, token_id)
 RECIPES |= {
     name: lambda name=name: (RECIPES[name[:-5]]()[0]["text_config"], None, None) for name in TEXT_FORMS
 }
@@ -405,7 +408,7 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
     tokenizer = tiny_tokenizer()
     qwen_image = "<|vision_start|><|image_pad|><|vision_end|>"
     tokenizer.chat_template = TEMPLATE.replace(
-        "PLACEHOLDER", qwen_image if family.startswith("qwen") else IMAGE
+        "PLACEHOLDER", qwen_image if family.startswith(("qwen", "glm", "paddle")) else IMAGE
     )
     if own := GEMMA_TOKENS.get(family[:6]):
         tokenizer.add_tokens(list(own.values()), special_tokens=True)
@@ -413,6 +416,7 @@ def save_checkpoint(family, folder, config=None, images=None, processor=None, **
         tokenizer.chat_template = TEMPLATE.replace(
             "PLACEHOLDER", own["boi_token" if "3" in family else "image_token"]
         )
+    tokenizer.init_kwargs |= IMAGE_TOKENS.get(family, {})
     tokenizer.save_pretrained(folder)
     if image_settings:
         (folder / "preprocessor_config.json").write_text(json.dumps(image_settings | (images or {})))

@@ -22,14 +22,15 @@ if TYPE_CHECKING:
     from fastlook._engine.model import Model
 
 _CUT_BY = {"length": "--max-tokens or the context", "repetition": "--stop-on-repeat", "stop": "a --stop text"}
+# From an answer and its retries so far to the changed options of another try, if there is to be one.
+Retry = Callable[[Answer, int], Options | None]
 
 
 @dataclass(frozen=True)
 class Question:
     prompt: str | None  # for the tasks that have none of their own; if empty, the picture goes alone
     options: Options
-    retries: tuple[Options, ...] = ()  # tried in turn on an answer with one of `retried_endings`
-    retried_endings: tuple[str, ...] = ()
+    retry: Retry | None = None
     needs_video: bool = False
 
 
@@ -49,28 +50,32 @@ class Answerer:
     def __call__(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Outcome]]:
         """Lazy and in order, except that a task which is retried goes to the back of those under way."""
         question, cells = self._question, CellReader()
-        fresh = ((task, 0) for task in tasks)
-        begun, again = deque[tuple[Task, int]](), deque[tuple[Task, int]]()
+        fresh = ((task, 0, Options()) for task in tasks)
+        begun, again = deque[tuple[Task, int]](), deque[tuple[Task, int, Options]]()
 
         def requests() -> Iterator[dict[str, Any]]:
             while entry := again.popleft() if again else next(fresh, None):
-                begun.append(entry)
-                yield self._request(*entry, cells)
+                task, retried, changes = entry
+                begun.append((task, retried))
+                yield self._request(task, cells) | changes
 
         while True:
             for result in self._model.generate_each(requests()):
                 if isinstance(result, GenerationError) and not self._model.stats().healthy:
                     raise result  # not this image's fault, and every later one would fail too
                 task, retried = begun.popleft()
-                ending = result.finish_reason if isinstance(result, Answer) else None
-                if ending in question.retried_endings and retried < len(question.retries):
-                    again.append((task, retried + 1))
+                if (
+                    question.retry
+                    and isinstance(result, Answer)
+                    and (changes := question.retry(result, retried))
+                ):
+                    again.append((task, retried + 1, changes))
                 else:
                     yield task, _outcome(result, wants_json=question.options.get("json_schema") is not None)
             if not again:
                 return
 
-    def _request(self, task: Task, retried: int, cells: CellReader) -> dict[str, Any]:
+    def _request(self, task: Task, cells: CellReader) -> dict[str, Any]:
         question, prompt = self._question, task.prompt or self._question.prompt
         try:
             if task.error:
@@ -81,9 +86,8 @@ class Answerer:
             clips = [self._images(task, part, cells)[0] for part in parts if names_a_clip(part.name)]
         except InputError as error:
             prompt, images, clips = "?", [partial(_refuse, str(error))], []
-        options = question.options | (question.retries[retried - 1] if retried else {})
         alone = [{"role": "user", "content": [{"type": "image"}] * len(images)}]
-        return {"prompt": prompt or alone, "images": images, "videos": clips or None, **options}
+        return {"prompt": prompt or alone, "images": images, "videos": clips or None, **question.options}
 
     def _images(self, task: Task, part: Part, cells: CellReader) -> list[str | bytes | Callable[[], Any]]:
         """The model reads each on one of its worker threads."""

@@ -25,8 +25,10 @@ _CENTRED = {"fc2", "linear_fc2", "linear_2"}
 # it alone sees tokens that no other layer has mixed, and it gets most of the say.
 _SCORING = ("q_proj", "k_proj", "q_norm", "k_norm")
 _DECODER_GAINS = dict.fromkeys(_SCORING, 1.3) | {"o_proj": 0.25, "out_proj": 0.25, "down_proj": 0.4}
+_DECODER_GAINS |= {"post_self_attn_layernorm": 0.25, "post_mlp_layernorm": 0.4}  # GLM norms their results
 _FIRST_LAYER_GAINS = _DECODER_GAINS | dict.fromkeys(_SCORING, 1.6) | {"o_proj": 5.0, "out_proj": 2.0}
-_TOWER_GAINS = {"out_proj": 0.1, "proj": 0.1, "fc2": 0.2, "linear_fc2": 0.2, "down_proj": 0.2}
+_FIRST_LAYER_GAINS |= {"post_self_attn_layernorm": 1.5}
+_TOWER_GAINS = {"out_proj": 0.1, "o_proj": 0.1, "proj": 0.1, "fc2": 0.2, "linear_fc2": 0.2, "down_proj": 0.2}
 # Gemma norms each half's result, so there the norms take these gains.
 _SANDWICH_GAINS = {"post_attention_layernorm": 0.25, "post_feedforward_layernorm": 0.4}
 _SANDWICH_GAINS |= {"post_per_layer_input_norm": 0.1}
@@ -92,7 +94,7 @@ def _distribution(path: list[str], shape: tuple[int, ...]) -> tuple[float, float
         return 0.0, 0.02
     if path[-1] in _OTHERS:
         return _OTHERS[path[-1]]
-    if path[-2] == "experts":
+    if path[-2:-1] == ["experts"]:
         return 0.0, _gain([*path, "weight"]) / math.sqrt(shape[-1])
     if path[-1] != "weight" or path[-2] in _TABLES:
         return 0.0, 1.0

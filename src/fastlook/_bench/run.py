@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 def run_benchmark(settings: Settings, progress: Progress) -> dict[str, Any]:
     """The result, as JSON data."""
     report = Report(settings, progress)
+    if settings.loads:
+        from fastlook._bench.loads import run_loads
+
+        return run_loads(settings, report)
     if settings.preset in SPEECH_PRESETS:
         from fastlook._bench.speech_run import run_speech_benchmark
 
@@ -119,6 +123,12 @@ class _Run:
                 report.record(
                     {"requests": settings.requests, "images_per_s": rate, "batch_peak_memory_gib": peak}
                 )
+        if settings.pages:
+            with report.optional("pages"):
+                from fastlook._bench.pages import page_figures
+
+                for figures in page_figures(meter.model, settings.pages, meter.tokens):
+                    report.record(figures)
         if settings.profile:  # last, since the profiler leaves launches slower
             with report.optional("profile"):
                 meter.profile(settings.profile)

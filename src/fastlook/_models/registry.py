@@ -7,9 +7,12 @@ from fastlook._errors import LoadError
 from fastlook._models.families import (
     gemma3,
     gemma4,
+    glm_ocr,
     llava,
     llava_next,
     llava_onevision,
+    mistral3,
+    paddleocr_vl,
     qwen2_5_vl,
     qwen2_vl,
     qwen3_vl,
@@ -30,6 +33,10 @@ FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     **dict.fromkeys(("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"), gemma4.family),
     "idefics3": smolvlm.family,
     "smolvlm": smolvlm.family,
+    "glm_ocr": glm_ocr.family,
+    "paddleocr_vl": paddleocr_vl.family,
+    "lighton_ocr": mistral3.family,
+    "mistral3": mistral3.family,
     **dict.fromkeys(TEXT_MODELS, text_family),
 }
 

@@ -27,6 +27,7 @@ class AttentionConfig:
     output_bias: bool = False
     layout: Layout = "qkv"
     two_way: TwoWay = None
+    interleaved: bool = False  # whether neighbours turn together, rather than the two halves of a head
 
     sharded: ClassVar = {"heads": "{} heads", "kv_heads": "{} key-value heads"}
 
@@ -47,9 +48,16 @@ class AttentionConfig:
         parts = {"q_proj": queries * (1 + ("g" in self.layout))}
         parts |= {f"{name}_proj": keys for name in "kv" if name in self.layout}
         return (
-            Projection(parts, hidden, self.qkv_bias),
+            Projection(parts, hidden, self.qkv_bias, orders=self._orders(parts)),
             Projection({"o_proj": hidden}, queries, self.output_bias, all_reduced=True),
         )
+
+    def _orders(self, parts: dict[str, int]) -> dict[str, Tensor]:
+        """Scores stay the same when queries and keys are reordered alike, so kernels know only halves."""
+        return {
+            name: torch.arange(parts[name]).view(-1, self.head_dim // 2, 2).transpose(1, 2).flatten()
+            for name in (("q_proj", "k_proj") if self.interleaved else ())
+        }
 
     def load(self, block: Loader, hidden: int, eps: float, group: int) -> "SelfAttention":
         loader, width = block.under("self_attn"), self.head_dim
