@@ -6,6 +6,7 @@ import gc
 import io
 import json
 import multiprocessing
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import fastlook
+from fastlook._batch.job import Job, run_job
 from fastlook._batch.lines import Cell
 from fastlook._batch.pages import PageProcesses, PageReader
 from fastlook._batch.parquet import CellReader
@@ -105,6 +107,25 @@ def test_unfinished_answers_are_counted_and_rerun_with_other_settings():
     keep_lines(0, 1)  # as a kill would leave it
     assert batch(*retry).status == 0 and batch("in", "--max-tokens", 2).status == 0
     assert lines() == whole
+
+
+def test_a_slow_input_does_not_hold_up_those_after_it(monkeypatch):
+    make_images(*(f"{number}.png" for number in range(6)))
+    begin, last_begun = fastlook.Model._begin, threading.Event()
+
+    def first_waits_for_last(self, request):
+        if request["images"][0].endswith("5.png"):
+            last_begun.set()
+        assert not request["images"][0].endswith("0.png") or last_begun.wait(30)
+        return begin(self, request)
+
+    monkeypatch.setattr(fastlook.Model, "_begin", first_waits_for_last)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    with fastlook.load(tiny_checkpoint("llava"), dtype="float32") as model:
+        model._window = 2
+        job = Job(input="in", output=Path("out.jsonl"), prompt="?", model=model, options={"max_tokens": 1})
+        assert run_job(job).failed == 0
+    assert column("image") == [f"in/{number}.png" for number in range(6)]
 
 
 def test_looping_answers_are_counted():

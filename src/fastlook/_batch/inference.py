@@ -21,6 +21,7 @@ from fastlook._media.video.reader import names_a_clip
 if TYPE_CHECKING:
     from fastlook._engine.model import Model
 
+_BACKLOG = 1024  # answers that may wait for a long one before them. A kill loses these
 _CUT_BY = {"length": "--max-tokens or the context", "repetition": "--stop-on-repeat", "stop": "a --stop text"}
 # From an answer and its retries so far to the changed options of another try, if there is to be one.
 Retry = Callable[[Answer, int], Options | None]
@@ -43,6 +44,7 @@ class Answerer:
             )
         self._model, self._question = model, question
         model._runner.keeps_prefixes = False  # no picture comes twice, and memory must not grow with the job
+        model._backlog = _BACKLOG
         self._pages: PageReader | PageProcesses = PageReader(model.limits)
         if model.device.type != "cpu":  # there the model is far slower than drawing, and needs the cores
             self._pages = PageProcesses(model.limits, min(4, os.cpu_count() or 1))

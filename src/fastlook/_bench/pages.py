@@ -21,7 +21,7 @@ from fastlook._engine.options import Options
 from fastlook._errors import GenerationError
 
 _SIZE = 1240, 1754  # A4 at 150 dpi
-_POINTS = [side * 72 / 200 for side in _SIZE]  # so that a PDF's page is drawn at that size
+_POINTS = [(side - 0.1) * 72 / 200 for side in _SIZE]  # so that a PDF's page is drawn at that size
 _TOGETHER, _WARM_UP_PAGES, _WARM_UP_TOKENS = 128, 32, 16
 _PLAIN = GREEDY | Options(skip_special_tokens=False, stop_on_repeat=False)  # random weights do loop
 

@@ -1,6 +1,7 @@
 """Feeds any number of requests to the engine, a bounded window at a time."""
 
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,13 +13,22 @@ from fastlook._engine.streams import Stream, final_answer
 from fastlook._errors import FastlookError
 
 T = TypeVar("T")
+_POLL_SECONDS = 0.01
 
 
 def outcomes_in_order(
-    requests: Iterable[T], begin: Callable[[T], Stream], window: int, weigh: Callable[[T], int] = lambda _: 1
+    requests: Iterable[T],
+    begin: Callable[[T], Stream],
+    window: int,
+    weigh: Callable[[T], int] = lambda _: 1,
+    backlog: int = 0,
 ) -> Generator[Outcome, None, None]:
-    """A request takes as many of the window's places as it weighs."""
-    remaining, weights, taken = iter(requests), deque[int](), 0
+    """A request takes as many of the window's places as it weighs.
+
+    Up to `backlog` outcomes wait outside the window for an earlier one, so that it does not idle the engine.
+    """
+    remaining, weights, taken = iter(requests), dict[Future[Stream], int](), 0
+    early: dict[Future[Stream], Outcome] = {}
     begun: deque[Future[Stream]] = deque()
     pool = ThreadPoolExecutor(min(4, os.cpu_count() or 1), thread_name_prefix="fastlook-images")
     unreadable: Exception | None = None  # the iterable's own error waits for the answers before it
@@ -35,16 +45,25 @@ def outcomes_in_order(
         while True:
             try:
                 for request in remaining if not unreadable and taken < window else ():
-                    weights.append(weigh(request))
+                    weight = weigh(request)
                     begun.append(pool.submit(tracked, request))
-                    if (taken := taken + weights[-1]) >= window:
+                    weights[begun[-1]] = weight
+                    if (taken := taken + weight) >= window:
                         break
             except Exception as error:
                 unreadable = error
             if not begun:
                 break
-            taken -= weights.popleft()
-            yield _outcome(begun.popleft(), streams)
+            if begun[0] in early:
+                yield early.pop(begun.popleft())
+            elif len(early) >= backlog or _is_over(begun[0]):
+                taken -= weights.pop(begun[0])
+                yield _outcome(begun.popleft(), streams)
+            else:
+                time.sleep(_POLL_SECONDS)
+                for future in list(filter(_is_over, weights)):
+                    taken -= weights.pop(future)
+                    early[future] = _outcome(future, streams)
         if unreadable:
             raise unreadable
     finally:
@@ -52,6 +71,10 @@ def outcomes_in_order(
         pool.shutdown(wait=False, cancel_futures=True)
         for stream in list(streams):
             stream.close()
+
+
+def _is_over(future: Future[Stream]) -> bool:
+    return future.done() and (future.exception() is not None or not future.result()._events.empty())
 
 
 def _outcome(future: Future[Stream], streams: set[Stream]) -> Outcome:

@@ -93,6 +93,7 @@ class Model(BaseModel):
         self._token_name = checkpoint.tokenizer.convert_ids_to_tokens
         self._end_tokens = checkpoint.eos_token_ids
         self._window = self._runner.plan.max_running + 16
+        self._backlog = 0  # see `outcomes_in_order`
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
@@ -159,7 +160,7 @@ class Model(BaseModel):
         # They begin later, and by then an iterator may have refilled its dict, its messages and its images.
         copy = dict if isinstance(requests, list | tuple) else self._snapshot
         copies = (copy(request) if isinstance(request, Mapping) else request for request in requests)
-        return outcomes_in_order(copies, self._begin, self._window, self._weigh)
+        return outcomes_in_order(copies, self._begin, self._window, self._weigh, self._backlog)
 
     def _weigh(self, request: object) -> int:
         """A request holds its decoded frames while it waits, so few with clips are begun at once."""
