@@ -1,5 +1,6 @@
 """From a name to a Model."""
 
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any, cast
 
@@ -31,6 +32,7 @@ def load(
     speculate: int | None = None,
     tensor_parallel: int = 1,
     compile: bool = False,
+    adapters: Mapping[str, str | PathLike[str]] | None = None,
 ) -> Model:
     """Loads a Hugging Face checkpoint by hub name or folder. docs/api.md describes each option."""
     limits = checked_limits(limits)
@@ -54,7 +56,7 @@ def load(
         tensor_parallel,
         compile,
     )
-    config = EngineConfig(checkpoint, *options)
+    config = EngineConfig(checkpoint, *options, adapters=adapters)
     if checkpoint.config.model_type == SPEECH_MODEL:
         from fastlook._speech.model import SpeechModel
 

@@ -83,7 +83,7 @@ def apply_adapter(base: Checkpoint, files: Files, settings: Mapping[str, Any]) -
     embeddings = _find(base.weights, _EMBEDDINGS)
     stored_head = _find(base.weights, _HEAD)
     head = stored_head or _HEAD
-    updates = _read_updates(files, settings, base, head)
+    updates = read_updates(files, settings, base)
 
     aliases = {}
     is_tied = getattr(config, "tie_word_embeddings", False) or stored_head is None
@@ -94,10 +94,10 @@ def apply_adapter(base: Checkpoint, files: Files, settings: Mapping[str, Any]) -
     if embeddings in updates and (saved := updates[embeddings].replacement) is not None:
         text.vocab_size = len(saved)  # tokens may have been added
     weights = MergedSource(base.weights, updates, aliases, f"The adapter {files.name}")
-    return _with_its_tokenizer(replace(base, config=config, weights=weights), files)
+    return with_its_tokenizer(replace(base, config=config, weights=weights), files)
 
 
-def _with_its_tokenizer(checkpoint: Checkpoint, files: Files) -> Checkpoint:
+def with_its_tokenizer(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     """A fine-tune that saved a tokenizer or template may have changed them."""
     if not any(map(files.has, VOCABULARY_FILES)):
         return checkpoint
@@ -111,9 +111,9 @@ def _with_its_tokenizer(checkpoint: Checkpoint, files: Files) -> Checkpoint:
     return replace(checkpoint, tokenizer=tokenizer, chat_template=template, eos_token_ids=ends)
 
 
-def _read_updates(
-    files: Files, settings: Mapping[str, Any], base: Checkpoint, head: str
-) -> dict[str, Update]:
+def read_updates(files: Files, settings: Mapping[str, Any], base: Checkpoint) -> dict[str, Update]:
+    """By the name of the base's tensor."""
+    head = _find(base.weights, _HEAD) or _HEAD
     updates: dict[str, Update] = defaultdict(Update)
 
     def update_of(name: str) -> Update:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +32,7 @@ class Checkpoint:
     dtype: torch.dtype | None  # as stored
     scheme: "Scheme | None"  # how the decoder is stored
     weights: WeightSource
+    pooling_files: dict[str, str] = field(default_factory=dict)  # the text of sentence-transformers' settings
 
 
 def save_metadata(checkpoint: Checkpoint, folder: Path) -> None:
@@ -54,3 +55,6 @@ def save_metadata(checkpoint: Checkpoint, folder: Path) -> None:
     }.items():
         if content:
             (folder / file).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    for file, text in checkpoint.pooling_files.items():
+        (folder / file).parent.mkdir(exist_ok=True)
+        (folder / file).write_text(text, encoding="utf-8")

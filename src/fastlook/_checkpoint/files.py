@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fastlook._checkpoint import hub
+from fastlook._checkpoint.pooling import POOLING_FILES
 from fastlook._errors import FastlookWarning, LoadError
 
 Location = str | os.PathLike[str]
@@ -26,6 +27,7 @@ _PART_FILES = ("adapter_model.safetensors", "adapter_model.bin", "mm_projector.b
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _METADATA_FILES = (
     *VOCABULARY_FILES,
+    *POOLING_FILES,
     "added_tokens.json",
     "adapter_config.json",
     "chat_template.jinja",

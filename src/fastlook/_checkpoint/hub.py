@@ -30,9 +30,9 @@ def note_absent(snapshot: Path, files: Iterable[str]) -> None:
     """In the cache's own way, so that no later load asks again."""
     notes = snapshot.parents[1] / ".no_exist" / snapshot.name
     with suppress(OSError):  # a shared cache may be read-only
-        notes.mkdir(parents=True, exist_ok=True)
         for file in files:
             if not (snapshot / file).exists():
+                (notes / file).parent.mkdir(parents=True, exist_ok=True)
                 (notes / file).touch()
 
 

@@ -10,6 +10,7 @@ from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.files import Files, Location, locate
 from fastlook._checkpoint.gpt_fast import GptFastSource
 from fastlook._checkpoint.llava_parts import TRAINABLES_FILE
+from fastlook._checkpoint.pooling import POOLING_FILES
 from fastlook._checkpoint.quantized import unpack
 from fastlook._checkpoint.shards import FileSource
 from fastlook._errors import LoadError
@@ -80,4 +81,5 @@ def _open_whole(files: Files, raw: dict[str, Any]) -> Checkpoint:
         dtype=dtype if isinstance(dtype, torch.dtype) else None,
         scheme=scheme,
         weights=weights,
+        pooling_files={file: files.text(file) for file in POOLING_FILES if files.has(file)},
     )

@@ -35,6 +35,8 @@ class Answer:
     logprobs: list[TokenLogprob] | None = None
     acceptance_rate: float | None = None  # the share of drafted tokens that were kept, if any was drafted
     reasoning: str | None = None  # the thoughts before `text`, if any were set apart
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # None for the first token, and for a picture's
+    labels: dict[str, float] | None = None  # each one's probability, likeliest first
 
     def __str__(self) -> str:
         return self.text

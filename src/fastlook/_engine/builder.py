@@ -11,6 +11,7 @@ import torch
 
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import Weights
+from fastlook._engine.adapters import adapter_bytes
 from fastlook._engine.config import EngineConfig
 from fastlook._engine.devices import choose_device, choose_dtype
 from fastlook._engine.drafters import Drafter, ModelDrafter, NgramDrafter, check_vocabulary
@@ -76,7 +77,10 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     allowed, overhead = memory.measure_memory(device, held)
     allowed, overhead = (
         min(allowed // (group.sharing if group else 1), cap or allowed),
-        overhead + config.reserved + reserved,
+        overhead
+        + config.reserved
+        + reserved
+        + adapter_bytes(config.unmerged, family.decoder, dtype.itemsize),
     )
     ops = (
         config.ops(device, dtype)
@@ -172,11 +176,12 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
         config.prepared,
         on_block,
         stored is not None,
+        adapters=config.unmerged,
     )
     decoders = family.load_decoders(loader, head, plan.embedding_on_host)
     memory.release_unused(ops.device)
     sampler = config.sampler(ops, decoders[-1], encoder) if config.sampler else Sampler(ops)
-    return Runner(family, decoders, encoder, sampler, plan, config.group)
+    return Runner(family, decoders, encoder, sampler, plan, config.group, bool(config.adapters))
 
 
 def _plan_draft(target: EngineConfig) -> Setup:

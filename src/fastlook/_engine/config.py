@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._checkpoint.unmerged import Adapter
+from fastlook._engine.adapters import check_names, open_adapters
 from fastlook._engine.drafters import Drafter
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError
@@ -38,6 +40,7 @@ class EngineConfig:
     speculate: int | None = None
     tensor_parallel: int = 1
     compile: bool = False
+    adapters: Mapping[str, str | PathLike[str] | Adapter] | None = None
 
     group: Group | None = None  # this rank's connection to the others
     describe: Callable[[Checkpoint], Family] = family_of
@@ -55,6 +58,10 @@ class EngineConfig:
             raise InputError(f"compile must be True or False, not {self.compile!r}.", "compile")
         if whole_number("tensor_parallel", self.tensor_parallel, 1) > 1 and self.compile:
             raise InputError("tensor_parallel and compile do not work together. Keep one of them.", "compile")
+        if self.adapters is not None:
+            check_names(self.adapters)
+        if self.adapters and self.compile:
+            raise InputError("adapters and compile do not work together. Keep one of them.", "compile")
         if not isinstance(self.draft, str | PathLike | Drafter | None):
             raise InputError(
                 f'draft must be "ngram", "int4", a hub name or a folder, not {self.draft!r}.', "draft"
@@ -69,6 +76,10 @@ class EngineConfig:
         """With one rank's share of the decoder."""
         whole = self.describe(self.checkpoint)
         return replace(whole, decoder=whole.decoder.shard(self.tensor_parallel))
+
+    @cached_property
+    def unmerged(self) -> list[Adapter]:
+        return open_adapters(self.adapters, self.checkpoint, self.family) if self.adapters else []
 
     @cached_property
     def scheme(self) -> Scheme | None:

@@ -96,6 +96,8 @@ class Engine:
         if not chunks and not is_busy and not self.scheduler.running and self._clients:
             self._end(self.scheduler.waiting[0], out_of_memory(self.runner.ops.device))
         try:
+            if copies := self.scheduler.take_copies():
+                self.runner.copy_pages(copies)
             logits, sequences = self.runner.forward(chunks) if chunks else (None, [])
             self._deliver()
             if logits is not None:

@@ -7,14 +7,18 @@ from collections import abc
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
+import numpy as np
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._engine import scoring
+from fastlook._engine.adapters import adapter_number
 from fastlook._engine.answer import Answer, Stats
 from fastlook._engine.builder import build_engine, explaining_memory
 from fastlook._engine.config import EngineConfig
+from fastlook._engine.embedding import Embedder, is_conversation
 from fastlook._engine.failures import out_of_memory
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
@@ -33,6 +37,7 @@ from fastlook._prompt.messages import has_video_part
 from fastlook._prompt.prompt import Prompt
 from fastlook._runtime.memory import release_unused
 from fastlook._runtime.runner import Runner
+from fastlook._runtime.sampling import Sampling
 from fastlook._runtime.sequence import Sequence, Trace
 
 PromptInput = str | abc.Sequence[Mapping[str, Any]]
@@ -50,6 +55,7 @@ class BaseModel:
         self.device: torch.device = engine.runner.ops.device
         self.dtype: torch.dtype = engine.runner.ops.dtype
         self.limits: Limits = limits
+        self.adapters: tuple[str, ...] = tuple(config.adapters or ())
         self.supports_video: bool = bool(config.family.vision and config.family.vision.video)
         with explaining_memory(self.device):
             self._worker = Worker(engine)
@@ -97,6 +103,10 @@ class Model(BaseModel):
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
+        self._scorer = scoring.Scorer(
+            self._prompts, self._vocabulary.spelled, self._end_tokens, self._vocab_size
+        )
+        self._embedder = Embedder(checkpoint, self._prompts, family.decoder.hidden_size, self.supports_images)
 
     @property
     def supports_tools(self) -> bool:
@@ -126,18 +136,51 @@ class Model(BaseModel):
 
     def generate_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Answer]:
         """Runs dicts of `generate`'s arguments together. The first error is raised, and stops the rest."""
-        answers = []
-        with closing(self._outcomes(requests)) as outcomes:
-            for index, outcome in enumerate(outcomes):
-                if isinstance(outcome, FastlookError):
-                    outcome.add_note(f"This was request {index}. generate_each goes on past errors.")
-                    raise outcome
-                answers.append(outcome)
-        return answers
+        return _all_of(self._outcomes(requests), "This was request {}. generate_each goes on past errors.")
 
     def generate_each(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[Answer | FastlookError]:
         """The lazy `generate_many`: yields an answer or an error for each request, in order."""
         return self._outcomes(requests)
+
+    def score(
+        self,
+        prompt: PromptInput,
+        images: Images = None,
+        *,
+        candidates: abc.Sequence[str],
+        **options: Unpack[Options],
+    ) -> list[float]:
+        """For each candidate, the log-probability that the answer begins with it."""
+        plan = self._scorer.candidates(candidates, _is_prefilled(options))
+        return scoring.value_of(
+            final_answer(Stream(self._measure(prompt, images, options, plan), waits=True))
+        )
+
+    def classify(
+        self, prompt: PromptInput, images: Images = None, *, labels: abc.Sequence[str], **options: Any
+    ) -> dict[str, float]:
+        """Each label's probability as the whole answer, likeliest first. They add up to 1."""
+        labels = scoring.checked_texts("labels", labels)
+        return cast(dict[str, float], self.generate(prompt, images, labels=labels, **options).labels)
+
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        **options: Unpack[Options],
+    ) -> np.ndarray:
+        """A float32 vector for a text, a picture, a dict with both or messages, or a row for each of a list."""
+        is_one = not isinstance(inputs, list | tuple) or is_conversation(inputs)
+        if not (items := [inputs] if is_one else inputs):
+            raise InputError("inputs is empty. Give at least one text or picture.", "inputs")
+        given = {**options, "instruction": instruction, "dimensions": dimensions}
+        outcomes = outcomes_in_order(
+            items, lambda item: Stream(self._embedding(item, None, given)), self._window
+        )
+        vectors = np.stack([scoring.value_of(each) for each in _all_of(outcomes, "This was input {}.")])
+        return vectors[0] if is_one else vectors
 
     def speak(self, text: str, voice: Any = None, **options: Any) -> tuple[Any, int]:
         """Samples and their rate, from a speech model. docs/speech.md has the options."""
@@ -189,6 +232,8 @@ class Model(BaseModel):
         streams: bool = False,
         trace: Trace | None = None,
     ) -> Start:
+        if options.get("labels") is not None:
+            return self._labelling(prompt, images, options, streams)
         started = time.perf_counter()
 
         def start(send: Send) -> tuple[Action, Action]:
@@ -207,6 +252,9 @@ class Model(BaseModel):
                 reply.grammar,
                 trace,
             )
+            sequence.adapter = adapter_number(options.get("adapter"), self.adapters)
+            if settings.prompt_logprobs is not None:
+                sequence.reading = scoring.prompt_reading(sequence, settings.prompt_logprobs)
             self._check_known(max(built.text_ids(), default=0))
             request = Request(sequence, reply, self._vocabulary, started, send, streams)
             # These hold the model for as long as the stream lives.
@@ -214,8 +262,54 @@ class Model(BaseModel):
 
         return start
 
+    def _labelling(
+        self, prompt: PromptInput, images: Images, options: Mapping[str, Any], streams: bool
+    ) -> Start:
+        others = dict(options)
+        plan = self._scorer.labels(others.pop("labels"), _is_prefilled(options))
+        start = self._measure(prompt, images, others, plan)
+        return lambda send: start(scoring.as_labelled(send, streams))
+
+    def _embedding(self, item: Any, images: Images, options: Mapping[str, Any]) -> Start:
+        return self._measure(*self._embedder.prepare(item, images, options), embeds=True)
+
+    def _measure(
+        self,
+        prompt: Any,
+        images: Images,
+        options: Mapping[str, Any],
+        plan: scoring.Plan,
+        embeds: bool = False,
+    ) -> Start:
+        """Starts a request that writes nothing, and whose outcome holds what `plan` reads."""
+        started = time.perf_counter()
+
+        def start(send: Send) -> tuple[Action, Action]:
+            self._worker.check_open()
+            settings = read_settings(options, {}, self._vocab_size)
+            scoring.check_options(options, settings.thinking)
+            if self._prompts.thinking.is_possible and not embeds and not _is_prefilled(options):
+                settings = read_settings({**options, "thinking": False}, {}, self._vocab_size)
+            trunk = Sequence(self._build(prompt, images, options, settings, embeds), Sampling(), 1)
+            trunk.adapter = adapter_number(options.get("adapter"), self.adapters)
+            self._check_known(max(trunk.prompt.text_ids(), default=0))
+            readers = scoring.Measurement(trunk, plan, started, send).readers()
+
+            def cancel() -> None:
+                for reader in reversed(readers):
+                    self._worker.cancel(reader)
+
+            return lambda: self._worker.submit(*readers), cancel
+
+        return start
+
     def _build(
-        self, prompt: PromptInput, images: Images, options: Mapping[str, Any], settings: Settings
+        self,
+        prompt: PromptInput,
+        images: Images,
+        options: Mapping[str, Any],
+        settings: Settings,
+        add_end: bool = False,
     ) -> Prompt:
         try:
             return self._prompts.build(
@@ -228,6 +322,7 @@ class Model(BaseModel):
                 tools=options.get("tools"),
                 template_options=settings.template_options,
                 continue_final_message=settings.continue_final_message,
+                add_end=add_end,
             )
         except MemoryError:
             raise out_of_memory("cpu") from None
@@ -240,10 +335,26 @@ class Model(BaseModel):
         """Some tokenizers have more tokens than their model, and a kernel would read past its table."""
         if token >= self._vocab_size:
             raise InputError(
-                f"The prompt has {self._token_name(token)!r}, a token of the tokenizer that {self.name} "
+                f"The prompt has {self._token_name(token) or token!r}, a token of the tokenizer that {self.name} "
                 "has no embedding for. Remove it.",
                 "prompt",
             )
+
+
+def _is_prefilled(options: Mapping[str, Any]) -> bool:
+    return bool(options.get("raw") or options.get("continue_final_message"))
+
+
+def _all_of(outcomes: Generator[Outcome, None, None], note: str) -> list[Answer]:
+    """The first error is raised, with its number in `note`, and stops the rest."""
+    answers = []
+    with closing(outcomes):
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, FastlookError):
+                outcome.add_note(note.format(index))
+                raise outcome
+            answers.append(outcome)
+    return answers
 
 
 def load_checkpoint(checkpoint: Checkpoint, limits: Limits | None = None, **options: Any) -> Model:

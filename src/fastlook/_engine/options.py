@@ -5,6 +5,11 @@ from typing import Any, TypedDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 CHECKPOINT_PARTS = ("adapter", "vision_tower", "projector")
+# The options that also apply where no text is written.
+PROMPT_OPTIONS = (
+    *("max_image_tokens", "videos", "fps", "max_frames", "max_video_tokens", "raw", "continue_final_message"),
+    *("template_options", "tools", "thinking", "adapter"),
+)
 
 
 class Options(TypedDict, total=False):
@@ -25,6 +30,7 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_on_repeat: bool | None  # end an answer that has fallen into a cycle
     logprobs: int | None  # 0 reports the chosen tokens; n adds the n likeliest at each place, up to 20
+    prompt_logprobs: int | None  # the same for the prompt's own tokens
     ignore_eos: bool | None
     skip_special_tokens: bool | None  # default: True
     max_image_tokens: int | None  # per image
@@ -41,6 +47,8 @@ class Options(TypedDict, total=False):
     json_schema: Mapping[str, Any] | type | None  # a schema or a Pydantic class
     regex: str | None
     choices: Sequence[str] | None
+    labels: Sequence[str] | None  # write nothing, and answer with the likeliest of these; see `classify`
+    adapter: str | None  # one of those given to `load` as adapters=
 
 
 def take_parts(loading: dict[str, Any]) -> dict[str, Any]:

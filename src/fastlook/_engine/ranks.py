@@ -31,13 +31,14 @@ _SHARED_OPTIONS = ("dtype", "context", "quantize", "group_size", "max_memory", "
 
 def start_ranks(config: EngineConfig, places: dict[str, Any]) -> Group:
     """`places` are the arguments of `open_checkpoint`. Under torchrun, this returns only on rank 0."""
-    config.family  # noqa: B018  # refuses a count that does not fit, before any process starts
+    config.family, config.unmerged  # noqa: B018  # refuses what does not fit, before any process starts
     device, size = choose_device(config.device), config.tensor_parallel
     group = launcher.torchrun_group(device, size)
     if group is None:
         request = {
             "places": {name: place and os.fspath(place) for name, place in places.items()},
-            "options": {name: _plain(getattr(config, name)) for name in _SHARED_OPTIONS},
+            "options": {name: _plain(getattr(config, name)) for name in _SHARED_OPTIONS}
+            | {"adapters": {name: str(place) for name, place in (config.adapters or {}).items()}},
         }
         return launcher.Children(request, launcher.devices_for(device, size)).group
     if group.rank:

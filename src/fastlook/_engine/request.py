@@ -7,6 +7,7 @@ from fastlook._engine.answer import Answer, FinishReason, Piece, Timings, TokenL
 from fastlook._engine.reply import Reply
 from fastlook._errors import FastlookError
 from fastlook._prompt.detokenizer import Vocabulary
+from fastlook._runtime.readings import TokenReading
 from fastlook._runtime.sampler import Scores
 from fastlook._runtime.sequence import Sequence
 
@@ -74,6 +75,21 @@ class Request:
         raw = self._vocabulary.token_bytes(token)
         return TokenLogprob(token, raw.decode(errors="replace"), logprob, tuple(raw), top)
 
+    def _prompt_logprobs(self) -> list[TokenLogprob | None] | None:
+        sequence = self.sequence
+        if not isinstance(sequence.reading, TokenReading):
+            return None
+        read = (
+            self._logprob(token, logprob, tuple(self._logprob(*other) for other in top))
+            for (token,), ((logprob,), top) in zip(
+                sequence.reading.asked, sequence.reading.results(), strict=True
+            )
+        )
+        return [
+            None,
+            *(next(read) if token >= 0 else None for token in sequence.tokens[1 : sequence.prompt_length]),
+        ]
+
     def _emit(self, text: str, is_reasoning: bool = False) -> None:
         (self._thoughts if is_reasoning else self._pieces).append(text)
         if self._streams:
@@ -109,4 +125,5 @@ class Request:
             logprobs=None if sequence.sampling.logprobs is None else self._logprobs,
             acceptance_rate=sequence.accepted / sequence.drafted if sequence.drafted else None,
             reasoning="".join(self._thoughts) if self._text.has_thought else None,
+            prompt_logprobs=self._prompt_logprobs(),
         )

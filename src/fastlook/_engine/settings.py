@@ -25,6 +25,7 @@ _MAX_STOP_STRINGS = 256  # each is searched for after every token, on the thread
 class Settings:
     sampling: Sampling
     max_tokens: int | None
+    prompt_logprobs: int | None
     max_image_tokens: int | None
     frames: FrameSampling
     stop: tuple[str, ...]
@@ -159,6 +160,7 @@ def read_settings(options: Mapping[str, Any], defaults: Mapping[str, Any], vocab
     return Settings(
         sampling=sampling,
         max_tokens=max_tokens,
+        prompt_logprobs=optional("prompt_logprobs", 0, _MAX_LOGPROBS),
         max_image_tokens=optional("max_image_tokens", 1),
         frames=FrameSampling(**read_sampling(values)),
         stop=_stop_strings(values.get("stop", ())),

@@ -48,8 +48,9 @@ class Worker:
         if self._stopped:
             raise GenerationError(self._stopped)
 
-    def submit(self, client: Client) -> None:
-        self._post((lambda engine: engine.add(client), client.send))
+    def submit(self, *clients: Client) -> None:
+        """Those of one request, which all join the queue in the same turn."""
+        self._post((lambda engine: list(map(engine.add, clients)), clients[0].send))
 
     def cancel(self, client: Client) -> None:
         if not client.sequence.finished:

@@ -40,12 +40,12 @@ class Plan(NamedTuple):
     mailboxes: int = 0  # of 16 bytes, which must be zero, for blocks to add up their parts
 
 
-def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, biased: bool) -> Plan:
+def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, bias_dims: int) -> Plan:
     constants = {"FORMAT": matrix.format, "N": matrix.rows, "K": matrix.columns, "GROUP": matrix.group}
     constants |= {
         "EPILOGUE": fusion.epilogue,
         "ACTIVATION": ACTIVATIONS.index(fusion.activation),
-        "BIAS": biased,
+        "BIAS": bias_dims,
     }
     constants |= {"HEADS": fusion.heads, "KV_HEADS": fusion.kv_heads, "HEAD_DIM": fusion.head_dim}
     problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, row_bucket(rows), norm)

@@ -178,7 +178,7 @@ class Decoder:
         per_layer: Tensor | None = None,
     ) -> Tensor:
         """Runs the blocks, or `only` some, over embeddings that it overwrites. Returns the `wanted` rows."""
-        ops, last_caching = self.ops, self.config.caching_blocks - 1
+        ops, last_caching = self.ops.adapting(batch.adapters), self.config.caching_blocks - 1
         tables = [ops.rotary_table(batch.positions, *rotary) for rotary in self.rotaries] + [hidden[:, :0]]
         if per_layer is None and self.per_layer:
             per_layer = self.per_layer(ops, batch.fields[TOKENS], hidden)
@@ -193,6 +193,7 @@ class Decoder:
                     break
                 batch, tables = batch.select(kept), [table[kept] for table in tables]
                 per_layer = None if per_layer is None else per_layer[:, kept]
+                ops = ops.adapting(batch.adapters)
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -46,10 +46,12 @@ class CpuOps(Ops):
         return x.dim() == 2 and x.shape[0] <= self._matmuls.most_rows
 
     def matmul(self, x: Tensor, linear: Any) -> Tensor:
-        return self.linear(x, linear, LinearSpec()) if self._is_few(x) else self._matmuls.many_rows(x, linear)
+        if not self._is_few(x):
+            return self._matmuls.many_rows(x, linear)
+        return self._matmuls.few_rows(x, linear, x.new_empty(x.shape[0], linear.matrix.rows), "store")
 
     def linear(self, x: Tensor, linear: Any, spec: LinearSpec) -> Tensor:
-        if not self._is_few(x):
+        if not self._is_few(x) or (linear.low_rank and self.adapters is not None):
             return super().linear(x, linear, spec)
         multiply, rows, features = self._matmuls.few_rows, x.shape[0], linear.matrix.rows
         if spec.residual is not None:

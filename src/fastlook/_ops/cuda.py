@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastlook._errors import FastlookWarning
-from fastlook._kernels import resampling, rowwise
+from fastlook._kernels import low_rank, resampling, rowwise
 from fastlook._kernels.delta import DeltaKernels, Inputs
 from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import MAX_STRUCT_BYTES, Card, Launcher
@@ -146,15 +146,29 @@ class CudaOps(CudaAttention):
     def linear(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         matmuls, residual = self._matmuls, spec.residual
         if matmuls.fuses(x, linear) and (residual is None or residual.is_contiguous()):
+            if (terms := self._low_rank(x, linear, spec.norm)) is not None:
+                linear = Linear(linear.weight, terms)
             if spec.rotation is None or _turns_in_tiles(spec.rotation.attention, spec.rotation.table):
                 return matmuls.few_rows(x, linear, spec)
             return self.epilogue(matmuls.few_rows(x, linear, LinearSpec(spec.norm)), spec)
         if spec.logits and linear.weight.format.has_slabs:
             return matmuls.many_logits(x, linear, spec.norm)
         if residual is not None and linear.bias is None and not matmuls.runs_in_fp8(linear.weight):
-            x, dense = matmuls.dense_operands(x, linear.weight, spec.norm)
-            return residual.addmm_(x, dense.T)
-        return self.epilogue(matmuls.many_rows(x, linear, spec.norm), spec)
+            ordered, dense = matmuls.dense_operands(x, linear.weight, spec.norm)
+            y, after = residual.addmm_(ordered, dense.T).contiguous(), LinearSpec()
+        else:
+            y, after = matmuls.many_rows(x, linear, spec.norm), spec
+        self._low_rank(x, linear, spec.norm, onto=y)
+        return self.epilogue(y, after)
+
+    def _low_rank(
+        self, x: Tensor, linear: Linear, norm: Norm | None, onto: Tensor | None = None
+    ) -> Tensor | None:
+        """What the rows' adapters add, if any do: `onto` a result, or else to the bias."""
+        if not linear.low_rank or self.adapters is None:
+            return None
+        gains, bias = (norm.weight, norm.eps) if norm else None, linear.bias if onto is None else None
+        return low_rank.apply(self.launcher, x, *linear.low_rank, self.adapters, gains, bias, onto)
 
     def add_normed(self, residual: Tensor, post: PostNorm, *results: Tensor) -> Tensor:
         if not all(map(_in_whole_octets, (residual, *results))):
@@ -236,7 +250,7 @@ class CudaOps(CudaAttention):
         residual: Tensor | None,
     ) -> Tensor:
         matmuls = self._matmuls
-        if matmuls.fuses(x, gate_up) or not matmuls.runs_in_fp8(down.weight):
+        if matmuls.fuses(x, gate_up) or not matmuls.runs_in_fp8(down.weight) or self.adapters is not None:
             return super().mlp(x, gate_up, down, spec, residual)
         y = matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate)
         return y if residual is None else residual.add_(y)

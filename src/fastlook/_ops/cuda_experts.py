@@ -79,7 +79,8 @@ class Mixtures:
             )
         routed = mixture.gate_up, mixture.down
         shapes = [_stack(linear, mixture.count) for linear in routed]
-        is_alike = shapes == [_stack(each, 1) for each in mixture.shared if each.weight.order is None]
+        plain = [each for each in mixture.shared if each.weight.order is None and not each.low_rank]
+        is_alike = shapes == [_stack(each, 1) for each in plain]
         shared = Shared.AS_SLOT if is_alike else Shared.APART if mixture.shared else Shared.NONE
         routing = mixture.count, mixture.top, mixture.renormalize, mixture.activation
         layer = Layer(*routing, shared, mixture.router.weight.rows, *shapes)

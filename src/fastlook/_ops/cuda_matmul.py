@@ -34,6 +34,7 @@ class Matmuls:
         return len(x) <= _MOST_FUSED_ROWS[linear.weight.format] and x.shape[1] % 8 == 0
 
     def few_rows(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
+        """The bias may have a row for each of x."""
         rows, features, fusion = len(x), linear.weight.rows, Fusion()
         if spec.residual is not None:
             out, fusion = spec.residual, Fusion(Epilogue.ADD)
@@ -55,7 +56,8 @@ class Matmuls:
             return out
         for part in slice(_PASS_ROWS), slice(_PASS_ROWS, None):
             own = (rotary[0][part], rotary[1][part], rotary[2]) if rotary else ()
-            self._launch(x[part], linear, spec.norm, fusion, out[part], own)
+            bias = linear.bias[part] if linear.bias is not None and linear.bias.dim() == 2 else linear.bias
+            self._launch(x[part], Linear(linear.weight, bias), spec.norm, fusion, out[part], own)
         return out
 
     def _launch(
@@ -70,7 +72,7 @@ class Matmuls:
         matrix = linear.weight
         if matrix.order is not None:
             x, norm = self._normalized(x, norm).index_select(1, matrix.order), None
-        choices = (len(x), fusion, norm is not None, linear.bias is not None)
+        choices = (len(x), fusion, norm is not None, 0 if linear.bias is None else linear.bias.dim())
         key = (matrix.format, matrix.rows, matrix.columns, matrix.group, choices)
         plan = self._plans.get(key) or self._plans.setdefault(
             key, plan_linear(self._launcher.card, matrix, *choices)

@@ -1,7 +1,8 @@
 """Every operation in plain PyTorch: the path for any device, and the oracle for the kernels."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from fastlook._ops.types import (
     GatedDelta,
     Linear,
     LinearSpec,
+    LowRank,
     Norm,
     PostNorm,
     Run,
@@ -44,6 +46,15 @@ class Ops:
         self.dtype = dtype
         self.graphs: GraphPool[Tensor] | None = None  # for `replay`, where memory allows
         self.group: Group | None = None  # the ranks that share each block
+        self.adapters: Tensor | None = None  # see `adapting`
+
+    def adapting(self, adapters: Tensor | None) -> Self:
+        """These operations for rows that have those adapters, numbered as in a `Batch`."""
+        if adapters is self.adapters:
+            return self
+        adapted = copy(self)
+        adapted.adapters = adapters
+        return adapted
 
     def upload(self, values: np.ndarray) -> Tensor:
         """Copies an array to the device without waiting for the work queued there."""
@@ -129,7 +140,11 @@ class Ops:
         turned.copy_(torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1))
 
     def linear(self, x: Tensor, linear: Linear, spec: LinearSpec) -> Tensor:
-        return self.epilogue(self.matmul(self.rms_norm(x, spec.norm) if spec.norm else x, linear), spec)
+        x = self.rms_norm(x, spec.norm) if spec.norm else x
+        y = self.matmul(x, linear)
+        if linear.low_rank and self.adapters is not None:
+            _add_low_rank(y, x, linear.low_rank, self.adapters)
+        return self.epilogue(y, spec)
 
     def epilogue(self, y: Tensor, spec: LinearSpec) -> Tensor:
         """The step after a matmul, where that could not do it itself."""
@@ -171,7 +186,7 @@ class Ops:
         batch.fields[types.POSITIONS.start : types.TABLES, rows] -= drafted - accepted[first]
         place = batch.lengths[rows] - 1
         pages = batch.page_tables[:, batch.tables[rows], place // PAGE_SIZE]
-        batch.fields[types.SLOTS :, rows] = pages * PAGE_SIZE + place % PAGE_SIZE
+        batch.fields[types.SLOTS : types.SLOTS + len(pages), rows] = pages * PAGE_SIZE + place % PAGE_SIZE
 
     def embed(
         self, tokens: Tensor, sampled: Tensor, table: Tensor, out: Tensor | None = None, scale: float = 1
@@ -307,3 +322,13 @@ class Ops:
         """Two-way attention within consecutive windows of `sizes` rows; [rows, heads, head_dim] each."""
         windows = zip(queries.split(sizes), keys.split(sizes), values.split(sizes), strict=True)
         return torch.cat([self.attend_patches(q[None], k[None], v[None])[0] for q, k, v in windows])
+
+
+def _add_low_rank(y: Tensor, x: Tensor, low_rank: LowRank, adapters: Tensor) -> None:
+    """A graph cannot ask which adapters its rows have, so a GPU goes through them all."""
+    downs, ups, parts = low_rank
+    for adapter in range(1, len(downs) + 1) if x.is_cuda else set(adapters.tolist()) - {0}:
+        shrunk = torch.where(adapters[:, None] == adapter, F.linear(x, downs[adapter - 1]), 0)
+        pieces = y.split(list(parts), 1), shrunk.chunk(len(parts), 1), ups[adapter - 1].split(list(parts))
+        for out, own, up in zip(*pieces, strict=True):
+            out.add_(F.linear(own, up))

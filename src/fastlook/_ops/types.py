@@ -9,7 +9,7 @@ from typing_extensions import TypeVar
 
 PAGE_SIZE = 16
 NO_DRAFT = -2  # not -1, which a sampler gives for logits that are not finite
-# The rows of `Batch.fields`. Each cache group has its own row of slots.
+# The rows of `Batch.fields`. Each cache group has its own row of slots. A row of adapters may follow.
 TOKENS, POSITIONS, LENGTHS, CACHED, TABLES, AHEAD, SLOTS = 0, slice(1, 4), 4, 5, 6, 7, 8
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 # The heads that a projection yields. In "qgkv" a gate follows each query, in "qk" the values are the keys
@@ -21,12 +21,21 @@ Filter = Literal["bilinear", "bicubic", "lanczos"]
 W = TypeVar("W", default=Any)
 
 
+class LowRank(NamedTuple):
+    """What unmerged adapters add to a linear. Each stored layer that it fuses has its own pair of factors."""
+
+    downs: Tensor  # [adapters, parts * rank, columns]; smaller ranks are padded with zeros
+    ups: Tensor  # [adapters, features, rank]
+    parts: tuple[int, ...]  # the features of each
+
+
 @dataclass(frozen=True, eq=False)
 class Linear(Generic[W]):
     """Made by `Ops.prepare`, which may repack the weight for its own kernels."""
 
     weight: W
     bias: Tensor | None = None
+    low_rank: LowRank | None = None
 
     @property
     def nbytes(self) -> int:
@@ -35,7 +44,8 @@ class Linear(Generic[W]):
     @property
     def layout(self) -> Hashable:
         """Equal for two linears that the same kernel serves."""
-        return tuple((p.shape, p.dtype) if isinstance(p, Tensor) else p for p in (*self._parts, self.bias))
+        parts = *self._parts, self.bias, *(self.low_rank or ())
+        return tuple((p.shape, p.dtype) if isinstance(p, Tensor) else p for p in parts)
 
     @property
     def _parts(self) -> list[object]:
@@ -147,7 +157,7 @@ class Batch:
     def __init__(
         self, fields: Tensor, page_tables: Tensor, long_runs: tuple[Run, ...] = (), one_run: bool = False
     ) -> None:
-        self.fields = fields  # [SLOTS + groups, rows]
+        self.fields = fields  # [SLOTS + groups, rows], and one more if any row has an adapter
         self.page_tables = page_tables  # [groups, sequences, pages]
         self.long_runs = long_runs
         self.one_run = one_run  # true only if the short rows, padding aside, are one run
@@ -157,7 +167,9 @@ class Batch:
         self.cached = fields[CACHED]  # how many of those were written by earlier steps
         self.tables = fields[TABLES]  # the row's sequence, as a row of the page tables
         self.ahead = fields[AHEAD]  # later keys that it sees too, in a two-way layer
-        self.slots = fields[SLOTS:].unbind()  # by group, where the row's key goes: page * PAGE_SIZE + offset
+        last, groups = fields[SLOTS:].unbind(), len(page_tables)
+        self.slots = last[:groups]  # by group, where the row's key goes: page * PAGE_SIZE + offset
+        self.adapters = last[groups] if len(last) > groups else None  # counted from 1; 0 is none
         self.pages = page_tables.unbind()
 
     def select(self, rows: Tensor) -> "Batch":

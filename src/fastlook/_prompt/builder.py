@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from fastlook._errors import ContextLengthError, InputError, LimitError
 from fastlook._limits import Limits
@@ -44,7 +44,7 @@ class PromptBuilder:
         self._name = checkpoint.name
         self._vision = vision
         self._limits = limits
-        self._context = context
+        self.context = context
         self.pictures = PictureReader(limits)
         reserved = checkpoint.eos_token_ids | ({vision.image_token_id} if vision else set())
         video = vision.video if vision else None
@@ -69,6 +69,16 @@ class PromptBuilder:
     def answer_lead(self) -> str:
         return self._template.answer_lead
 
+    def as_text(self, text: str) -> str:
+        """For a raw prompt in which no control token is one."""
+        return self._encoder.protect(checked_text(text, "The text"))
+
+    def encode_answer(self, text: str, param: str) -> list[int]:
+        """The tokens of a text that follows a prompt."""
+        if self._encoder.surely_exceeds(text, self.context):
+            raise ContextLengthError(f"One of the {param} is longer than the context. Shorten it.", param)
+        return self._encoder.encode_inside(self._encoder.protect(text, from_model=True))
+
     def clear_caches(self) -> None:
         self.pictures.clear()
         if self.clips:
@@ -86,8 +96,16 @@ class PromptBuilder:
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_options: Mapping[str, Any] | None = None,
         continue_final_message: bool = False,
+        add_end: bool = False,
     ) -> Prompt:
-        """Raises `InputError` for anything that the model cannot be asked."""
+        """Raises `InputError` for anything that the model cannot be asked.
+
+        `add_end` appends the tokens with which the tokenizer ends a whole text, if any.
+        """
+        if raw and _is_tokens(prompt) and not (images or videos or tools):
+            if len(prompt) > self.context:
+                raise self._too_long(f"{len(prompt):,} tokens", with_images=False)
+            return assemble(self._vision, list(prompt), [])
         sources = _as_list(snapshot(images, self._limits) if _is_iterator(images) else images)
         films = _as_clips(snapshot(videos, self._limits) if _is_iterator(videos) else videos)
         options = (
@@ -120,6 +138,7 @@ class PromptBuilder:
         if clips:
             text, groups = self._write_clips(text, clips, frames, len(parts))
         ids = self._encoder.encode(text, add_start=raw or self._template_needs_start)
+        ids += self._encoder.end_ids * add_end
         if not ids:
             raise InputError(
                 "The prompt is empty, and this model has no start token. Give some text.", "prompt"
@@ -128,7 +147,7 @@ class PromptBuilder:
         placed: list[MediaItem] = []
         if self._vision is not None:
             ids, placed = self._expand(self._vision, ids, parts, groups, max_image_tokens)
-        if len(ids) > self._context:
+        if len(ids) > self.context:
             raise self._too_long(f"{len(ids):,} tokens", with_images=bool(placed))
         return assemble(self._vision, ids, placed)
 
@@ -152,7 +171,7 @@ class PromptBuilder:
 
         encoded = [self._encoder.encode(piece, add_start=False) for piece in pieces]
         least_image = _length(vision, vision.plan(64, 64, LOW_DETAIL_TOKENS, images))
-        room = prompt_room(self._context) - sum(map(len, encoded)) - images * least_image
+        room = prompt_room(self.context) - sum(map(len, encoded)) - images * least_image
         groups: dict[int, Group] = {}
         text, slot = pieces[0], 0
         for at, (written, items) in enumerate(self.clips.read(clips, frames, room, length)):
@@ -181,7 +200,7 @@ class PromptBuilder:
         pictures = self._read_all([part.source for part in parts]) if parts else []
         caps = [tightest(part.max_tokens, max_image_tokens) for part in parts]
         others = len(ids) - len(slots) + sum(_length(vision, plan) for _, plan in groups.values())
-        plans = fit_images(vision, [p.size for p in pictures], caps, others, self._context)
+        plans = fit_images(vision, [p.size for p in pictures], caps, others, self.context)
         stills = zip(pictures, plans, strict=True)
 
         expanded, placed = ids[: slots[0]], []
@@ -243,13 +262,13 @@ class PromptBuilder:
         return plain
 
     def _refuse_if_huge(self, text: str) -> None:
-        if self._encoder.surely_exceeds(text, self._context):
+        if self._encoder.surely_exceeds(text, self.context):
             raise self._too_long(f"{len(text):,} characters", with_images=False)
 
     def _too_long(self, size: str, *, with_images: bool) -> InputError:
         return ContextLengthError(
             f"The prompt has {size}{' with its images at their smallest' if with_images else ''}, "
-            f"and the context holds {self._context:,} tokens. "
+            f"and the context holds {self.context:,} tokens. "
             f"Shorten it{', send fewer images' if with_images else ''}, "
             "or load the model with a larger context.",
             "prompt",
@@ -275,6 +294,12 @@ def _as_clips(videos: object) -> list[Any]:
     if any(source is None for source in videos):
         raise InputError("videos holds None. Give a path, URL, bytes or list of frames for each.", "videos")
     return [videos] if any(map(is_frame, videos)) else list(videos)
+
+
+def _is_tokens(prompt: object) -> TypeGuard[list[int]]:
+    return (
+        isinstance(prompt, list) and bool(prompt) and all(type(x) is int and 0 <= x < 2**31 for x in prompt)
+    )
 
 
 def _is_iterator(images: object) -> bool:

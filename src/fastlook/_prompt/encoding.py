@@ -37,6 +37,7 @@ class TextEncoder:
         bare = self._exact.encode("a")
         framed = self._exact.tokenizer.encode("a").ids
         self._start_ids = framed[: framed.index(bare[0])] if bare else []
+        self.end_ids = framed[len(self._start_ids) + len(bare) :]  # which an embedding model's pools
         self._bos_id = tokenizer.bos_token_id
 
     def protect(self, text: str, *, from_model: bool = False) -> str:
@@ -50,8 +51,7 @@ class TextEncoder:
 
     def encode_inside(self, text: str) -> list[int]:
         """The tokens of a text in the middle of a reply, where no tokenizer puts a space first."""
-        before = self._exact.encode("\0")
-        return self._exact.encode("\0" + text)[len(before) :]
+        return self.encode("\0" + text, add_start=False)[len(self._exact.encode("\0")) :]
 
     def surely_exceeds(self, text: str, tokens: int) -> bool:
         """Reads no more of a huge text than it takes to tell. Texts near the limit give False."""

@@ -36,6 +36,7 @@ class Shape(NamedTuple):
     one_run: bool = False
     decoder: int = 0
     graphed: bool = False
+    adapted: bool = False  # whether its fields end in a row of adapters
     long_runs: tuple[Run, ...] = ()
 
     def batch(self, fields: Tensor, page_tables: Tensor) -> Batch:
@@ -61,10 +62,10 @@ def lay_out(chunks: list[Chunk[Sequence]], short_run: int) -> tuple[list[Chunk[S
     ]
 
 
-def pack(chunks: Iterable[Chunk[Sequence]], rows: int, groups: int) -> np.ndarray:
+def pack(chunks: Iterable[Chunk[Sequence]], rows: int, groups: int, adapted: bool = False) -> np.ndarray:
     """`Batch.fields`. Rows past the chunks are padding."""
-    packed = np.zeros((SLOTS + groups, rows), np.int32)
-    row = 0
+    fields = np.zeros((SLOTS + groups + adapted, rows), np.int32)
+    packed, row = fields[: SLOTS + groups], 0
     for sequence, cached, count, _, draft in chunks:
         tokens = sequence.tokens[cached : cached + count]
         if len(tokens) + len(draft) < count:
@@ -77,8 +78,10 @@ def pack(chunks: Iterable[Chunk[Sequence]], rows: int, groups: int) -> np.ndarra
                 packed[:, row + at - cached] = token, *positions, at + 1, cached, sequence.table, 0, *slots
         else:
             _pack_run(packed[:, row : row + count], sequence, cached, tokens)
+        if adapted:
+            fields[-1, row : row + count] = sequence.adapter
         row += count
-    return packed
+    return fields
 
 
 def _pack_run(out: np.ndarray, sequence: Sequence, cached: int, tokens: list[int]) -> None:

@@ -1,6 +1,8 @@
 """Each block's pages, and the tables of each running sequence's. Blocks of a cache group grow together."""
 
 import math
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -13,6 +15,7 @@ from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE
 from fastlook._runtime.memory import MemoryPlan, release_unused
 from fastlook._runtime.sequence import Sequence
+from fastlook._scheduling.scheduler import PageCopy
 
 TableUpdate = tuple[int, int, int, list[int]]  # a group, a row of its table, a place in it, and pages
 
@@ -80,6 +83,14 @@ class Cache:
             self._ops.write(
                 np.array(pages, np.int32), self.page_tables[group, table, start : start + len(pages)]
             )
+
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        """In order, since a page that has been copied may be the next one to be written."""
+        for (group, source), alike in groupby(sorted(copies, key=itemgetter(0)), itemgetter(0, 1)):
+            targets = self._ops.upload(np.array([target for *_, target in alike], np.int64))
+            for layer, own in zip(self._layers, self._groups, strict=True):
+                if own == group:
+                    layer[targets] = layer[source].clone()
 
     def _allocate(self, pages: int, spec: CacheSpec) -> Tensor:
         return torch.empty(

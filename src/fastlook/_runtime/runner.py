@@ -15,13 +15,13 @@ from fastlook._models.family import Encoder, Family, finish
 from fastlook._ops.graphs import GraphPool
 from fastlook._ops.types import PAGE_SIZE, TOKENS, Run
 from fastlook._parallel.group import Group
-from fastlook._runtime import batch, memory
+from fastlook._runtime import batch, memory, readings
 from fastlook._runtime.batch import Shape
 from fastlook._runtime.cache import Cache
 from fastlook._runtime.media_encoder import MediaEncoder
 from fastlook._runtime.sampler import Sampler, StepOutput
 from fastlook._runtime.sequence import Sequence
-from fastlook._scheduling.scheduler import Chunk
+from fastlook._scheduling.scheduler import Chunk, PageCopy
 
 GRAPH_ROWS = (1, 2, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
 _MOST_ROWS_WITH_HEAD = 8  # a graph of so few rows ends in the logits of them all
@@ -40,6 +40,7 @@ class Runner:
         sampler: Sampler,
         plan: memory.MemoryPlan,
         group: Group | None,
+        has_adapters: bool = False,
     ) -> None:
         self.family, self.decoders, self.sampler, self.plan, self.group = (
             family,
@@ -49,6 +50,7 @@ class Runner:
             group,
         )
         self.decoder = decoders[-1]  # the one that writes
+        self._adapted = (False, True)[: 1 + has_adapters]  # the values that `Shape.adapted` takes
         self.ops = ops = self.decoder.ops
         ops.graphs = ops.group = None  # until the kernels are compiled
         config, depth = self.decoder.config, family.vision.depth if family.vision else 1
@@ -89,9 +91,12 @@ class Runner:
                 last_rows.append(run.first_row + run.rows - back)
 
         deep = (placed.rows, placed.features[1:]) if placed and len(placed.features) > 1 else ()
-        shape = self._shape(runs, chunks[0].sequence.decoder_at(chunks[0].cached), may_graph=not deep)
+        read, adapted = readings.due(chunks, runs), any(chunk.sequence.adapter for chunk in chunks)
+        shape = self._shape(
+            runs, chunks[0].sequence.decoder_at(chunks[0].cached), not deep, adapted, bool(read)
+        )
         decoder, rows = self.decoders[shape.decoder], runs[-1].first_row + runs[-1].rows
-        packed = batch.pack(chunks, shape.rows, len(self.cache.pages))
+        packed = batch.pack(chunks, shape.rows, len(self.cache.pages), adapted)
         captured = self._graphs.find(shape) if self._graphs is not None else None
         fields = ops.write(packed, captured.inputs[1]) if captured else ops.upload(packed)
         if moves := batch.moves(chunks, runs):
@@ -103,8 +108,9 @@ class Runner:
         del placed
 
         wanted = None if len(sequences) == rows else self._padded_indices(last_rows)
-        if shape.graphed:
-            result = self._on_every_rank("_step", shape, hidden, fields)
+        if shape.graphed or read:
+            result = self._on_every_rank("_step", shape, hidden, fields, None, *deep)
+            readings.take(read, result, decoder, self.plan.max_running)
             result = result[:rows] if wanted is None else result[wanted]
         else:
             result = self._on_every_rank("_step", shape, hidden, fields, wanted, *deep)
@@ -118,6 +124,9 @@ class Runner:
         for row in reversed(range(len(sequences))):
             sequences[row].sampled_row = row
         return output
+
+    def copy_pages(self, copies: list[PageCopy]) -> None:
+        self._on_every_rank("_copy_pages", copies)
 
     def grow_cache(self, group: int, wanted: int, needed: bool) -> int:
         """At least doubles, within the plan. For idle prefixes it takes only memory that is to spare."""
@@ -153,7 +162,8 @@ class Runner:
         """Does what rank 0 asks, until it is closed."""
         assert self.group
         methods: dict[str, Any] = {
-            each.__name__: each for each in (self._step, self._record_pages, self.resize_cache)
+            each.__name__: each
+            for each in (self._step, self._record_pages, self._copy_pages, self.resize_cache)
         }
         while call := self.group.receive():
             methods[call[0]](*call[1:])
@@ -167,6 +177,9 @@ class Runner:
 
     def _record_pages(self, updates: list[Any]) -> None:
         self.cache.record_pages(updates)
+
+    def _copy_pages(self, copies: list[PageCopy]) -> None:
+        self.cache.copy_pages(copies)
 
     def _step(
         self, values: Any, hidden: Tensor, fields: Tensor, wanted: Tensor | None = None, *deep: Tensor
@@ -184,7 +197,7 @@ class Runner:
             return self._graphs.run(shape, run, (hidden, fields))
         return run(hidden, fields)
 
-    def _shape(self, runs: list[Run], decoder: int, may_graph: bool) -> Shape:
+    def _shape(self, runs: list[Run], decoder: int, may_graph: bool, adapted: bool, reads: bool) -> Shape:
         rows, whole = runs[-1].first_row + runs[-1].rows, self.cache.page_tables.shape[2]
         long_runs = tuple(run for run in runs if run.is_long(self.ops.short_run))
         pages = whole
@@ -192,12 +205,13 @@ class Runner:
             pages = -(-max(run.cached + run.rows for run in runs) // PAGE_SIZE)
         if self._graphs is not None and may_graph and not long_runs and rows <= GRAPH_ROWS[-1]:
             width = min(whole, max(16, 1 << (pages - 1).bit_length()))
+            least = max(rows, reads * (_MOST_ROWS_WITH_HEAD + 1))  # readings need the states, not logits
             shape = Shape(
-                GRAPH_ROWS[bisect_left(GRAPH_ROWS, rows)], width, len(runs) == 1, decoder, graphed=True
+                GRAPH_ROWS[bisect_left(GRAPH_ROWS, least)], width, len(runs) == 1, decoder, True, adapted
             )
             if not self._graphs.frozen or self._graphs.find(shape):
                 return shape
-        return Shape(rows, pages, len(runs) - len(long_runs) == 1, decoder, long_runs=long_runs)
+        return Shape(rows, pages, len(runs) - len(long_runs) == 1, decoder, False, adapted, long_runs)
 
     def _padded_indices(self, rows: list[int]) -> Tensor:
         """Each new count of rows may make cuBLAS load a kernel, which drains the GPU. So there are few."""
@@ -206,12 +220,12 @@ class Runner:
             rows = rows + rows[-1:] * (min(count, self.plan.max_running) - len(rows))
         return self.ops.upload(np.array(rows, np.int64))
 
-    def _padding(self, rows: int) -> tuple[Tensor, Tensor]:
+    def _padding(self, rows: int, adapted: bool = False) -> tuple[Tensor, Tensor]:
         """A step's hidden states and fields."""
         hidden = torch.zeros(
             rows, self.decoder.config.hidden_size, dtype=self.ops.dtype, device=self.ops.device
         )
-        return hidden, self.ops.upload(batch.pack((), rows, len(self.cache.pages)))
+        return hidden, self.ops.upload(batch.pack((), rows, len(self.cache.pages), adapted))
 
     def _encode_blanks(self, width: int, height: int, tokens: int | None, count: int = 1) -> None:
         if self.media and self.family.vision:
@@ -226,10 +240,10 @@ class Runner:
             self._encode_blanks(*picture)
         two_way = bool(self.family.vision and self.family.vision.two_way_rows)
         cases = [(rows, False) for rows in row_counts] + [(max(row_counts), True)] * two_way
-        for decoder, (rows, two_way) in product(self.decoders, cases):
+        for decoder, (rows, two_way), adapted in product(self.decoders, cases, self._adapted):
             is_batch = rows == 4  # one will do; the other sizes of a lone run have kernels of their own
             long_runs = (Run(0, rows, 0, 0, two_way),) if rows > self.ops.short_run and not is_batch else ()
-            hidden, fields = self._padding(rows)
+            hidden, fields = self._padding(rows, adapted)
             if self.media and long_runs:
                 self.ops.merge_features(
                     hidden, torch.arange(rows - 1, device=hidden.device), hidden[1:].clone()
@@ -246,14 +260,16 @@ class Runner:
         widths = (
             {min(whole, 16 << power) for power in range(20)} if self.ops.reads_whole_page_table else {whole}
         )
-        for decoder, rows, one_run, width in product(
-            range(len(self.decoders)), GRAPH_ROWS[::-1], (False, True), widths
+        for decoder, rows, one_run, width, adapted in product(
+            range(len(self.decoders)), GRAPH_ROWS[::-1], (False, True), widths, self._adapted
         ):
             occurs = rows <= self.ops.short_run if one_run else min(rows, self.plan.max_running) > 1
             # The reference operations gather each row's whole table, so their largest batches go without.
             if occurs and (rows * width <= 8 * whole or not self.ops.reads_whole_page_table):
                 result = self._on_every_rank(
-                    "_step", Shape(rows, width, one_run, decoder, True), *self._padding(rows)
+                    "_step",
+                    Shape(rows, width, one_run, decoder, True, adapted),
+                    *self._padding(rows, adapted),
                 )
         self.sampler.warm_up(result)
         for tiles in range(

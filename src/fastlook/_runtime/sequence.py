@@ -1,11 +1,13 @@
 """A request as the runner sees it."""
 
+from copy import copy
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from fastlook._prompt.grammar import Grammar
 from fastlook._prompt.prompt import Prompt
+from fastlook._runtime.readings import Reading
 from fastlook._runtime.sampling import Penalties, Sampling
 from fastlook._scheduling.scheduler import Progress
 
@@ -36,6 +38,7 @@ class Sequence(Progress):
         self.sampling = sampling
         self.grammar = grammar
         self.trace = trace
+        self.reading: Reading | None = None
         self.prompt_length = len(prompt.token_ids)
         self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length  # for generated tokens
         self.penalties = Penalties.of(sampling, prompt.text_ids())
@@ -46,6 +49,19 @@ class Sequence(Progress):
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def reusable(self) -> int:
+        reading = self.reading
+        return min(super().reusable, reading.places[0]) if reading and reading.places else super().reusable
+
+    def branch(self, tokens: list[int], reading: Reading) -> "Sequence":
+        """One that goes on with `tokens`. Neither may have been submitted, nor want more than one token."""
+        other = copy(self)
+        other.tokens, other.limit, other.trunk = self.tokens + tokens, self.limit + len(tokens), self
+        other.features, other.in_flight, other.pages, other.reading = {}, [], [], reading
+        self.is_awaited, other.is_awaited = True, False
+        return other
 
     def decoder_at(self, place: int) -> int:
         """Which of the model's decoders reads a token."""

@@ -1,6 +1,6 @@
 """Chooses what each step encodes and computes: continuous batching, chunked prefill and preemption."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -11,6 +11,7 @@ from fastlook._scheduling.pages import PagePool, Prefix
 _LOOKAHEAD = 16  # waiting sequences whose media may be encoded before their turn
 _OPENING_TOKENS = 8  # a template may open the answer with so many, and leave them out of the next turn
 _MOST_MEDIA_SNAPSHOTS = 3
+PageCopy = tuple[int, int, int]  # a pool, a page of it, and the page that must become its copy
 
 
 @dataclass(eq=False, kw_only=True)
@@ -27,6 +28,10 @@ class Progress:
     two_way: tuple[slice, ...] = ()  # rows that see one another, so that no chunk may end among them
     shares_prefix: bool = True
     prompt_length: int = 0
+    adapter: int = 0  # each has its own prefixes
+    # A branch goes on from its trunk's last token. It waits for the trunk's pages, and copies the unfilled one.
+    trunk: "Progress | None" = None
+    is_awaited: bool = False  # by branches; the scheduler clears it
     # For each launched step whose tokens the host has not seen, oldest first, the draft that it verifies.
     in_flight: list[list[int]] = field(default_factory=list)
     computed: int = 0  # tokens that are cached, or will be by launched steps if every draft is accepted
@@ -42,6 +47,15 @@ class Progress:
     def length(self) -> int:
         """Once the steps in flight have ended, if every draft is accepted."""
         return sum(map(len, self.in_flight), len(self.tokens) + len(self.in_flight))
+
+    @property
+    def reusable(self) -> int:
+        """The most tokens that may come from the prefix cache. The last must run."""
+        return (len(self.tokens) - 1) * self.shares_prefix
+
+    @property
+    def awaits_trunk(self) -> bool:
+        return self.trunk is not None and self.trunk.is_awaited
 
 
 S = TypeVar("S", bound=Progress)
@@ -63,7 +77,8 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
-        self._root = Prefix()
+        self._roots = defaultdict[int, Prefix](Prefix)  # by adapter
+        self._copies: list[PageCopy] = []
         self._page_size = page_size
         self._chunk_rows = chunk_rows
         self._free_tables = list(range(max_running - 1, -1, -1))
@@ -98,6 +113,7 @@ class Scheduler(Generic[S]):
             self._stop(sequence)
         else:
             self.waiting.remove(sequence)
+        sequence.is_awaited = False
         self._suspects.discard(sequence)
         if not self._suspects:
             self._running_cap = None
@@ -106,11 +122,12 @@ class Scheduler(Generic[S]):
         """The items that the next chunks lack: as many as `budget` pays for, and at least one."""
         chosen: list[tuple[S, Any]] = []
         spent = ahead = 0  # the second bounds the features that wait for their turn
-        for sequence in (*self.running, *islice(self.waiting, _LOOKAHEAD)):
+        next_up = islice((each for each in self.waiting if not each.awaits_trunk), _LOOKAHEAD)
+        for sequence in (*self.running, *next_up):
             if not sequence.media or sequence.computed >= sequence.media[-1].stop:
                 continue
             is_waiting = sequence.table < 0
-            start = len(self._find_prefix(sequence)) * self._page_size if is_waiting else sequence.computed
+            start = self._find_hit(sequence)[2] if is_waiting else sequence.computed
             for item in self._media_from(sequence, start):
                 ahead += is_waiting * item.cost
                 if item.key not in sequence.features:
@@ -150,9 +167,15 @@ class Scheduler(Generic[S]):
                 budget -= chunks[-1].rows
         return chunks
 
+    def take_copies(self) -> list[PageCopy]:
+        """Those that must be made before the step that was just scheduled."""
+        copies, self._copies = self._copies, []
+        return copies
+
     def forget_prefixes(self, sizes: list[int] | None = None) -> None:
         """Also shrinks the pools toward `sizes`."""
-        self._root.children.clear()
+        for root in self._roots.values():
+            root.children.clear()
         for pool in self.pools:
             pool.reset(sizes[pool.group] if sizes else pool.size)
 
@@ -185,10 +208,8 @@ class Scheduler(Generic[S]):
 
     def _find_prefix(self, sequence: S) -> list[Prefix]:
         """The longest one after which every pool has what the next row reads."""
-        tokens = islice(
-            sequence.tokens, (len(sequence.tokens) - 1) * sequence.shares_prefix
-        )  # the last must run
-        found, prefix = [], self._root
+        tokens = islice(sequence.tokens, sequence.reusable)
+        found, prefix = [], self._roots[sequence.adapter]
         for page in zip(*[tokens] * self._page_size, strict=False):
             if page not in prefix.children:
                 break
@@ -207,15 +228,26 @@ class Scheduler(Generic[S]):
             del found[min(gaps) :]
         return found
 
+    def _find_hit(self, sequence: S) -> tuple[list[Prefix], Prefix | None, int]:
+        """The full pages that it finds, its trunk's unfilled one, and the tokens of both."""
+        found = self._find_prefix(sequence)
+        full, end = len(found) * self._page_size, sequence.prompt_length
+        if sequence.trunk and full < end < full + self._page_size and end <= sequence.reusable:
+            parent = found[-1] if found else self._roots[sequence.adapter]
+            tail = parent.children.get(tuple(sequence.tokens[full:end]))
+            if tail and len(tail.pages) == len(self.pools):
+                return found, tail, end
+        return found, None, full
+
     def _admit(self) -> bool:
         if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
             return False
         sequence = self.waiting[0]
-        found = self._find_prefix(sequence)
-        if not self._is_encoded(sequence, len(found) * self._page_size):
+        found, tail, cached = self._find_hit(sequence)
+        if sequence.awaits_trunk or not self._is_encoded(sequence, cached):
             return False
-        sequence.prefix, sequence.published = found[-1] if found else self._root, len(found)
-        sequence.computed = len(found) * self._page_size
+        sequence.prefix = found[-1] if found else self._roots[sequence.adapter]
+        sequence.published, sequence.computed = len(found), cached
         for pool in self.pools:
             first = self._first_page(pool, len(found))
             sequence.pages.append([0] * first + [prefix.pages[pool.group] for prefix in found[first:]])
@@ -225,6 +257,10 @@ class Scheduler(Generic[S]):
         if not all(pool.can_supply(sum(wanted) + len(self.running)) for pool, wanted in short):
             self._drop_pages(sequence)
             return False
+        for group, source in list(tail.pages.items()) if tail else ():
+            # If that was the only page to be had, it is taken as it is.
+            sequence.pages[group].append(own := self.pools[group].take())
+            self._copies += [(group, source, own)] * (own != source)
         if sequence.reused is None:
             sequence.reused = sequence.computed
         sequence.table = self._free_tables.pop()
@@ -243,6 +279,14 @@ class Scheduler(Generic[S]):
                 if pool.window and (behind := self._first_page(pool, at)) < self._first_page(pool, at + 1):
                     pool.release([pages[behind]])
                     pages[behind] = 0
+        if sequence.is_awaited and sequence.computed >= sequence.prompt_length:
+            sequence.is_awaited, full = False, sequence.published
+            tail = tuple(sequence.tokens[full * size : sequence.prompt_length])
+            for pool, pages in zip(self.pools, sequence.pages, strict=True):
+                if full:  # a snapshot
+                    pool.publish(sequence.prefix, pages[full - 1])
+                if tail:
+                    pool.publish(sequence.prefix.child(tail), pages[full])
 
     def _snapshots(self, sequence: S) -> set[int]:
         """The pages of a sparse pool at which a later request is likely to part from this one."""

@@ -39,6 +39,7 @@ class FrameModel(BaseModel):
             "draft": config.draft,
             "tensor_parallel": config.tensor_parallel > 1,
             "compile": config.compile,
+            "adapters": config.adapters,
         }
         for name in filter(asked.get, asked):
             raise InputError(f"{name} does not apply to a speech model. Leave it out.", name)

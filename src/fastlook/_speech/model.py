@@ -77,6 +77,7 @@ class SpeechModel(FrameModel):
         )
 
     generate = stream = agenerate = astream = generate_many = generate_each = _refuse_to_write
+    score = classify = embed = _refuse_to_write
 
     # For the server
 

@@ -4,6 +4,7 @@
 #include <weights.cuh>
 
 enum { STORE, ADD, GATE, ROTATE_AND_CACHE, LOGITS, MULTIPLY };
+constexpr int FOR_EACH_ROW = 2;  // BIAS counts the bias's dimensions. Adapters give each row its own.
 
 constexpr int PARTNER = EPILOGUE == GATE ? N / 2 : EPILOGUE == ROTATE_AND_CACHE ? HEAD_DIM / 2 : 8;  // features apart
 
@@ -21,6 +22,7 @@ struct Output {
   INLINE void load(const float* row_scales, const Element* bias, const Element* residual, const float2* table, const int* slots) {
     const int partner = has_partner ? feature + PARTNER : feature;
     if (FORMAT == FP8) scale = {row_scales[feature], row_scales[partner]};
+    if (BIAS == FOR_EACH_ROW) bias += row * N;
     if (BIAS) biases[0] = bias[feature], biases[1] = bias[partner];
     if (EPILOGUE == ADD || EPILOGUE == MULTIPLY) residuals[0] = residual[row * N + feature], residuals[1] = residual[row * N + partner];
     if (EPILOGUE == ROTATE_AND_CACHE) {

@@ -60,6 +60,7 @@ class Block:
         """Overwrites `hidden`. Rows that are not `wanted` stop once they are in the cache."""
         rows = [hidden, self.mixer(ops, hidden, self.norms[0], table, cache, batch), *inputs]
         if wanted is not None:
+            ops = ops.adapting(None if ops.adapters is None else ops.adapters[wanted])
             rows = [each[wanted] for each in rows]
         return self.finish(ops, rows) if len(rows[0]) else rows[0]
 

@@ -60,7 +60,7 @@ class ExpertsConfig:
 
         def reading(*share: int) -> Loader:
             source = StackedExperts(weights.source, self.count, *share)
-            return replace(loader, weights=replace(weights, source=source)).under("experts")
+            return replace(loader, weights=replace(weights, source=source), adapters=()).under("experts")
 
         linears = (
             loader.keep(loader.ops.prepare(router)),

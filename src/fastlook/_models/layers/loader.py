@@ -1,6 +1,6 @@
 """Reads a decoder's parts one matrix at a time, so a model that is quantized or sharded is never whole."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.sources import StoredSource
+from fastlook._checkpoint.unmerged import Adapter
 from fastlook._checkpoint.weights import Weights
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Linear, Norm
+from fastlook._ops.types import Linear, LowRank, Norm
 from fastlook._quant.concat import stack_rows
 from fastlook._quant.shards import take_columns, take_rows
 from fastlook._quant.weight import Quantizer, Weight
@@ -33,6 +34,11 @@ class Projection(NamedTuple):
         return sum(self.parts.values()), self.columns
 
 
+def padded_rank(rank: int) -> int:
+    """Tensor cores take 16 at a time."""
+    return -(-rank // 16) * 16
+
+
 @dataclass(frozen=True)
 class Loader:
     weights: Weights
@@ -45,6 +51,7 @@ class Loader:
     on_block: Callable[[], object] = lambda: None
     stored_packed: bool = False  # whether the checkpoint holds quantized matrices
     norm_offset: float = 0
+    adapters: Sequence[Adapter] = ()  # that stay unmerged
 
     @property
     def is_packed(self) -> bool:
@@ -75,7 +82,37 @@ class Loader:
         weight = stack_rows(list(matrices.values()))
         del matrices
         biases = [self._bias(f"{name}.bias", rows, projection) for name, rows in parts if projection.bias]
-        return self.keep(self.ops.prepare(weight, torch.cat(biases) if biases else None))
+        linear = self.keep(self.ops.prepare(weight, torch.cat(biases) if biases else None))
+        return replace(linear, low_rank=self._low_rank(projection)) if self.adapters else linear
+
+    def _low_rank(self, projection: Projection) -> LowRank | None:
+        found = {
+            (number, at): factors
+            for number, adapter in enumerate(self.adapters)
+            for at, name in enumerate(projection.parts)
+            if (factors := self._factors(adapter, name, projection))
+        }
+        if not found:
+            return None
+        rank, parts = padded_rank(max(len(down) for _, down in found.values())), (*projection.parts.values(),)
+        count, device, dtype = len(self.adapters), self.weights.device, self.weights.dtype
+        downs = torch.zeros(count, len(parts) * rank, projection.columns, device=device, dtype=dtype)
+        ups = torch.zeros(count, sum(parts), rank, device=device, dtype=dtype)
+        for (number, at), (up, down) in found.items():
+            downs[number, at * rank :][: len(down)] = down
+            ups[number, sum(parts[:at]) :][: len(up), : len(down)] = up
+        return LowRank(downs, ups, parts)
+
+    def _factors(self, adapter: Adapter, name: str, projection: Projection) -> tuple[Tensor, Tensor] | None:
+        """One rank's share: the columns of down that it reads, or the rows of up that it writes."""
+        rows, columns, path = projection.parts[name], projection.columns, self.weights.prefix + name
+        shape = (rows, columns * self.ranks) if projection.all_reduced else (rows * self.ranks, columns)
+        if (factors := adapter.factors(f"{path}.weight", shape)) is None:
+            return None
+        up, down = factors
+        if projection.all_reduced:
+            return up, down[:, self._spans((columns,))[0]]
+        return torch.cat([up[span] for span in self._spans(projection.sections.get(name, (rows,)))]), down
 
     def _bias(self, name: str, rows: int, projection: Projection) -> Tensor:
         if projection.all_reduced:  # it must enter the sum once
