@@ -12,6 +12,7 @@ from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_
 from fastlook._kernels.delta import DeltaKernels
 from fastlook._kernels.launcher import Card, Launcher
 from fastlook._kernels.linear import Epilogue, Fusion, plan_linear
+from fastlook._kernels.low_rank import plan_low_rank
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source, _add_normed_kernel, _rotate_kernel, _rows_kernel
 from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
@@ -49,6 +50,9 @@ def test_every_source_compiles(card):
     deltas = DeltaKernels(launcher, 16, 32, 128)
     kernels += [deltas.step_kernel, deltas.scan_kernel, _add_normed_kernel(2816, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]
+    kernels += plan_low_rank(
+        (4096, 1024, 1024), 4096, 16, 32 if dtype == torch.float16 else 8, True, True, False
+    )[:1]
     stacks = experts.Stack(Format.INT4, 1024, 2048, 64), experts.Stack(Format.DENSE, 2048, 512, 0)
     layer = experts.Layer(256, 8, True, "silu", experts.Shared.AS_SLOT, 264, *stacks)
     mixture = experts.plan_experts(card, layer)

@@ -118,6 +118,8 @@ def _outcome(result: Answer | FastlookError, wants_json: bool) -> Outcome:
     outcome: Outcome = {"text": result.text}
     if result.reasoning is not None:
         outcome["reasoning"] = result.reasoning
+    if result.labels is not None:
+        outcome["labels"] = result.labels
     if wants_json:
         try:
             outcome["json"] = _whole_json(result)
@@ -131,6 +133,8 @@ def _outcome(result: Answer | FastlookError, wants_json: bool) -> Outcome:
     }
     if result.logprobs is not None:
         outcome["logprobs"] = [asdict(token) for token in result.logprobs]
+    if result.prompt_logprobs is not None:
+        outcome["prompt_logprobs"] = [token and asdict(token) for token in result.prompt_logprobs]
     return outcome
 
 

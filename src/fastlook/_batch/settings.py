@@ -23,7 +23,15 @@ _ABOUT_THE_MACHINE = (
     "compile",
 )
 # These may change when unfinished answers are tried again.
-_ABOUT_SAMPLING = Options.__annotations__.keys() - {"json_schema", "regex", "choices", "raw", "tools"}
+_ABOUT_SAMPLING = Options.__annotations__.keys() - {
+    "json_schema",
+    "regex",
+    "choices",
+    "raw",
+    "tools",
+    "labels",
+    "adapter",
+}
 _LONGEST_VALUE = 1000
 _CHECKPOINT_ENDINGS = (".safetensors", ".bin", ".pth", ".pt", "config.json", ".jinja")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096

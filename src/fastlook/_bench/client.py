@@ -13,7 +13,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from itertools import pairwise
+from itertools import cycle, pairwise
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -28,7 +28,8 @@ def time_requests(
     if not fields["model"]:
         with closing(_send(f"{url}/models", headers)) as response:
             fields["model"] = json.load(response)["data"][0]["id"]
-    bodies = [_body(fields, question, photo) for photo in photos]
+    models = cycle(fields["model"] if isinstance(fields["model"], tuple) else [fields["model"]])
+    bodies = [_body(fields | {"model": next(models)}, question, photo) for photo in photos]
     pool, start = ThreadPoolExecutor(clients), time.perf_counter()
     asked = [pool.submit(_ask, f"{url}/chat/completions", headers, body) for body in bodies]
     answers = [each.result() for each in as_completed(asked)]

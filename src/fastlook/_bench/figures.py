@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from fastlook._bench.workload import FOLLOW_UP, GREEDY, QUESTION
+from fastlook._bench.workload import FOLLOW_UP, GREEDY, QUESTION, labels
 from fastlook._engine.answer import Answer
 from fastlook._engine.options import Options
 from fastlook._errors import GenerationError
@@ -95,6 +95,16 @@ class Meter:
         return median(
             self._uncached(next(self.photos), self.tokens, options).decode_tok_s for _ in range(self.runs)
         )
+
+    def labels_ms(self, count: int) -> float:
+        times = []
+        for _ in range(self.runs + 1):  # the first only warms up
+            photo = next(self.photos)
+            self.model.clear_caches()
+            start = time.perf_counter()
+            self.model.classify(QUESTION, [photo], labels=labels(count))
+            times.append(time.perf_counter() - start)
+        return 1e3 * median(times[1:])
 
     def images_per_s(self, requests: int) -> float:
         self._answer_together(min(requests, _WARM_UP_REQUESTS), _SHORT_ANSWER)

@@ -47,6 +47,10 @@ def _run_here(settings: Settings, report: Report) -> dict[str, Any]:
             gc.freeze()  # as `fastlook serve` does
             try:
                 _measure(server, photos.result(), report)
+                if model.adapters:
+                    model.clear_caches()  # the pictures are the same
+                    server.model = model.adapters
+                    _measure(server, photos.result(), report, " with adapters")
                 if settings.profile:  # last, since the profiler leaves launches slower
                     load = LOADS[settings.loads[-1]]
                     traced = unseen_photos(load.size, load.clients)
@@ -75,12 +79,12 @@ def _photos(names: tuple[str, ...]) -> Photos:
     return photos
 
 
-def _measure(server: Server, photos: Photos, report: Report) -> None:
+def _measure(server: Server, photos: Photos, report: Report, suffix: str = "") -> None:
     for name, (warm_up, timed) in photos.items():
-        with report.optional(name):
+        with report.optional(name + suffix):
             if warm_up:
                 server.time(warm_up, min(LOADS[name].tokens, _WARM_UP_TOKENS), len(warm_up), _OPTIONS)
-            report.record_load(name, _figures(server, LOADS[name], timed))
+            report.record_load(name + suffix, _figures(server, LOADS[name], timed))
 
 
 def _figures(server: Server, load: Load, photos: list[bytes]) -> dict[str, float]:

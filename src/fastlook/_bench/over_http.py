@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 @dataclass
 class Server:
     url: str  # OpenAI's base URL
-    model: str | None  # if None, the first that it lists
+    model: str | tuple[str, ...] | None  # several are taken in turn; if None, the first that it lists
     key: str | None = field(default=None, repr=False)
 
     def time(self, photos: list[bytes], tokens: int, clients: int, options: Mapping[str, Any]) -> Any:
@@ -37,7 +37,7 @@ class Server:
             cause = finished.stderr.decode(errors="replace").strip()
             raise GenerationError(f"A request to {self.url} failed: {cause}")
         result = json.loads(finished.stdout)
-        self.model = result["model"]
+        self.model = self.model or result["model"]
         if (written := min(answer["tokens"] for answer in result["answers"])) < tokens:
             raise GenerationError(
                 f"An answer ended after {written} of {tokens} tokens. "

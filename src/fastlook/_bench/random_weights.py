@@ -10,6 +10,7 @@ import zlib
 import torch
 from torch import Tensor
 
+from fastlook._checkpoint.unmerged import Adapter
 from fastlook._checkpoint.weights import WeightSource
 
 # Layouts of one model differ only in these parts of a name.
@@ -68,6 +69,20 @@ class RandomSource(WeightSource):
                 drawn -= drawn.mean(1, keepdim=True)
             chunk.copy_(drawn.bfloat16())
         return result
+
+
+class RandomAdapter(Adapter):
+    """Changes every projection of the decoder by about a tenth."""
+
+    rank = 16
+
+    def __init__(self, label: str, device: torch.device) -> None:
+        self._label, self._device = label, device
+
+    def factors(self, name: str, shape: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(f"{self._label} {name}".encode()))
+        up, down = (torch.randn(n, self.rank, generator=generator, device=self._device) for n in shape)
+        return up * (0.1 / math.sqrt(self.rank)), down.T / math.sqrt(shape[1])
 
 
 def _for_gemma4(path: list[str], shape: tuple[int, ...]) -> tuple[float, float]:

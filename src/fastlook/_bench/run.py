@@ -112,6 +112,13 @@ class _Run:
             with report.optional("schema"):
                 rate = meter.decode_rate(GREEDY | {"json_schema": schema_for(meter.tokens)})
                 report.record({"schema_decode_tok_s": rate})
+        if settings.labels:
+            with report.optional("labels"):
+                report.record({"labels": settings.labels, "labels_ms": meter.labels_ms(settings.labels)})
+        if settings.adapters:
+            with report.optional("adapters"):
+                rate = meter.decode_rate(GREEDY | {"adapter": meter.model.adapters[0]})
+                report.record({"adapters": settings.adapters, "adapter_decode_tok_s": rate})
         if settings.http:
             with report.optional("http"):
                 from fastlook._bench.over_http import http_figures

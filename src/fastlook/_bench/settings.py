@@ -31,7 +31,7 @@ LOADS = {
     "c128": Load(_PHOTO, 128, 128, 256),
     "pages": Load((1240, 1754), 1024, 128, 128),  # A4 at 150 dpi
 }
-_WITH_LOADS = ("preset", "loading", "from_disk", "profile", "loads", "url", "api_key")
+_WITH_LOADS = ("preset", "loading", "from_disk", "profile", "loads", "url", "api_key", "adapters")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,8 @@ class Settings:
     video: bool = False
     requests: int | None = None
     pages: int | None = None
+    labels: int | None = None
+    adapters: int | None = None
     from_disk: Path | None = None
     peer: str | None = None
     profile: Path | None = None
@@ -57,16 +59,23 @@ class Settings:
         for name, known in (("preset", (*PRESETS, *SPEECH_PRESETS)), ("peer", PEERS)):
             if (value := getattr(self, name)) not in (None, *known):
                 raise InputError(f"There is no {name} {value!r}. These exist: {', '.join(known)}.", name)
-        for name, least in (("runs", 1), ("max_tokens", 2), ("requests", 1), ("pages", 1)):
+        for name, least in (
+            ("runs", 1),
+            ("max_tokens", 2),
+            ("requests", 1),
+            ("pages", 1),
+            ("labels", 2),
+            ("adapters", 1),
+        ):
             if (value := getattr(self, name)) is not None and value < least:
                 raise InputError(f"{flag_name(name)} must be at least {least}, not {value}.", name)
         for name in ("model", *CHECKPOINT_PARTS):
             if self.preset and name in self.loading:
                 raise InputError(f"{flag_name(name)} cannot go with --preset, which is a whole model.", name)
-        for name in ("schema", "http", "requests", "pages", "from_disk", "video"):
+        for name in ("schema", "http", "requests", "pages", "labels", "adapters", "from_disk", "video"):
             if self.preset in SPEECH_PRESETS and getattr(self, name):
                 raise InputError(f"{flag_name(name)} does not apply to a speech preset.", name)
-        for name in ("sampled", "schema", "http", "requests", "pages", "profile"):
+        for name in ("sampled", "schema", "http", "requests", "pages", "labels", "adapters", "profile"):
             if self.video and getattr(self, name):
                 raise InputError(f"{flag_name(name)} cannot go with --video, which times first tokens.", name)
         if self.from_disk and not self.preset:
@@ -92,7 +101,7 @@ class Settings:
                 raise InputError("--url needs a --load, such as single.", "url")
             if not re.fullmatch(r"https?://[^/?#@\s]+(/[^?#\s]*)?", self.url):
                 raise InputError("--url must be like http://localhost:8000/v1.", "url")
-            local = [name for name in ("preset", "profile") if getattr(self, name)]
+            local = [name for name in ("preset", "profile", "adapters") if getattr(self, name)]
             if local := local + [name for name in self.loading if name != "model"]:
                 raise InputError(f"{flag_name(local[0])} cannot go with --url, which loads no model.", "url")
         if not self.loads:

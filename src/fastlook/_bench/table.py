@@ -10,6 +10,8 @@ _FIGURES = {
     "followup_ttft_ms": "First token of a follow-up, ms",
     "sampled_decode_tok_s": "Decoding with sampling, tokens/s",
     "schema_decode_tok_s": "Decoding under a schema, tokens/s",
+    "adapter_decode_tok_s": "Decoding with an adapter, tokens/s",
+    "labels_ms": "Classifying, ms",
     "http_ttft_ms": "First token over HTTP, ms",
     "http_decode_tok_s": "Decoding over HTTP, tokens/s",
     "images_per_s": "Images/s, submitted together",

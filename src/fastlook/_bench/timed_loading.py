@@ -8,13 +8,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fastlook._bench.random_weights import RandomSource
+from fastlook._bench.random_weights import RandomAdapter, RandomSource
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import WeightSource
-from fastlook._engine.devices import starting_meanwhile
+from fastlook._engine.devices import choose_device, starting_meanwhile
 from fastlook._engine.model import Model, load_checkpoint
 from fastlook._engine.options import CHECKPOINT_PARTS, take_parts
 from fastlook._errors import InputError
@@ -39,6 +39,12 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )
+    if settings.adapters:
+        names, device = (
+            (f"adapter-{at}" for at in range(settings.adapters)),
+            choose_device(options.get("device")),
+        )
+        options["adapters"] = {name: RandomAdapter(name, device) for name in names}
     return load_checkpoint(checkpoint, **options)
 
 

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from itertools import count, islice, product
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ from fastlook._engine.options import Options
 # With a preset's tokenizer, the first makes a LLaVA-NeXT prompt of 20 text tokens; the second is 20 tokens.
 QUESTION = "Describe this picture in detail and say where it is."
 FOLLOW_UP = "Now list the main colors that you can see, from the most common to the least and explain."
+
+_NOUNS = """bird boat book bridge car cat chair coffee dog flower house lamp map phone receipt report shoe street
+    train tree""".split()  # noqa: SIM905
 
 _OBJECT = {
     "type": "object",
@@ -31,6 +34,12 @@ _OBJECT = {
 GREEDY = Options(temperature=0.0, repetition_penalty=1.0, ignore_eos=True)
 SAMPLED = GREEDY | Options(temperature=1.0, top_k=50, top_p=0.9, seed=0)
 _WIDTH, _HEIGHT = 1024, 768
+
+
+def labels(number: int) -> list[str]:
+    """Nouns, and past twenty pairs of them."""
+    names = (" ".join(words) for length in count(1) for words in product(_NOUNS, repeat=length))
+    return list(islice(names, number))
 
 
 def schema_for(tokens: int) -> dict[str, Any]:

@@ -54,9 +54,12 @@ def ask(
     with fastlook.load(**loading) as model:
         if as_json:
             print_json(asdict(model.generate(prompt, pictures, **options)))
-            return
-        with model.stream(prompt, pictures, **options) as stream:
-            print_reply(stream)
+        elif "labels" in options:
+            for label, share in (model.generate(prompt, pictures, **options).labels or {}).items():
+                print_piece(f"{share:.4f}\t{label}\n")
+        else:
+            with model.stream(prompt, pictures, **options) as stream:
+                print_reply(stream)
 
 
 def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], None] | None = None) -> None:

@@ -39,6 +39,11 @@ def bench(
     pages: Annotated[
         int | None, Option(metavar="N", help="Also read pages: one, many together, and a PDF of N with ocr.")
     ] = None,
+    labels: Annotated[int | None, Option(metavar="N", help="Also classify the photo among N labels.")] = None,
+    adapters: Annotated[
+        int | None,
+        Option(metavar="N", help="Also run N random rank-16 adapters, which a load takes in turn."),
+    ] = None,
     load: Annotated[
         list[str] | None,
         Option(metavar="NAME", help=f"Time clients over HTTP instead: {', '.join(LOADS)}. May be repeated."),
@@ -73,6 +78,8 @@ def bench(
         video=video,
         requests=requests,
         pages=pages,
+        labels=labels,
+        adapters=adapters,
         from_disk=from_disk,
         peer=peer,
         profile=profile,

@@ -53,6 +53,20 @@ def _read_biases(pairs: list[str]) -> dict[int, float]:
     return biases
 
 
+def _read_labels(given: list[str]) -> list[str]:
+    return [label.strip() for label in given[0].split(",")] if len(given) == 1 else given
+
+
+def _read_adapters(pairs: list[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for pair in pairs:
+        name, _, place = pair.partition("=")
+        if not name or not place or name in adapters:
+            raise ValueError(f"{pair!r} must be a new name and its adapter, as in legal=./lora.")
+        adapters[name] = place
+    return adapters
+
+
 def _read_memory(size: str) -> int | str:
     return int(size) if size.isdecimal() else size
 
@@ -101,6 +115,7 @@ GENERATE_FLAGS = {
     "stop": Flag(list[str], "TEXT", "End the answer before this text. May be repeated."),
     "stop_on_repeat": Flag(bool, None, "End an answer that has fallen into a cycle.", negatable=True),
     "logprobs": Flag(int, "N", "Report log-probabilities, with the N likeliest tokens at each place."),
+    "prompt_logprobs": Flag(int, "N", "The same for the tokens of the prompt."),
     "ignore_eos": Flag(bool, None, "Go on past the model's end tokens."),
     "skip_special_tokens": Flag(
         bool, None, "Leave special tokens out of the text, as by default.", negatable=True
@@ -117,6 +132,9 @@ GENERATE_FLAGS = {
     "json_schema": Flag(str, "FILE", "The answer follows this schema: a JSON file, or JSON.", _read_json),
     "regex": Flag(str, "PATTERN", "The answer matches this regular expression."),
     "choices": Flag(list[str], "TEXT", "The answer is one of these. Repeat it for each choice."),
+    "labels": Flag(
+        list[str], "A,B", "Give each label's probability. Or repeat it for each label.", _read_labels
+    ),
 }
 
 _DEFAULTS = (
@@ -138,6 +156,19 @@ def with_load_flags(command: Command) -> Command:
     return _with_flags(command, "loading", LOAD_FLAGS | RUNNING_FLAGS | LIMIT_FLAGS, _gather_loading)
 
 
+def with_serving_flags(command: Command) -> Command:
+    """`with_load_flags`, and adapters that each request chooses among."""
+    lora = Flag(
+        list[str],
+        "NAME=PATH",
+        "Serve an adapter, unmerged, as the model NAME. May be repeated.",
+        _read_adapters,
+    )
+    return _with_flags(
+        command, "loading", LOAD_FLAGS | RUNNING_FLAGS | {"lora": lora} | LIMIT_FLAGS, _gather_loading
+    )
+
+
 def with_checkpoint_flags(command: Command) -> Command:
     """`with_load_flags` without `RUNNING_FLAGS`."""
     return _with_flags(command, "loading", LOAD_FLAGS | LIMIT_FLAGS, _gather_limits)
@@ -154,7 +185,7 @@ def with_default_flags(command: Command) -> Command:
 
 
 def _gather_loading(given: dict[str, Any]) -> dict[str, Any]:
-    loading = _gather_limits(given)
+    loading = {"adapters" if name == "lora" else name: value for name, value in _gather_limits(given).items()}
     is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK", "0") != "0"
     if is_follower and loading.get("tensor_parallel", 1) > 1:
         fastlook.load(**loading)  # serves rank 0 and exits, before the command can take its port or files

@@ -11,14 +11,14 @@ from typing import Annotated, Any, Literal
 import typer
 
 import fastlook
-from fastlook._cli.flags import with_default_flags, with_load_flags
+from fastlook._cli.flags import with_default_flags, with_serving_flags
 from fastlook._cli.speak import read_voice
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookWarning, InputError
 from fastlook._server.settings import Settings
 
 
-@with_load_flags
+@with_serving_flags
 @with_default_flags
 def serve(
     *,

@@ -17,7 +17,7 @@ from fastlook._prompt.messages import checked_text
 from fastlook._runtime.readings import StateReading
 from fastlook._runtime.sequence import Sequence
 
-# Qwen3-VL-Embedding's.
+# Qwen3-VL-Embedding's. Its reranker has the same limits.
 _INSTRUCTION = "Represent the user's input."
 _QWEN_LIMITS = {"max_image_tokens": 1800, "fps": 1, "max_frames": 64, "max_video_tokens": 7680}
 _KEYS = ("text", "image", "video", "instruction")
@@ -38,7 +38,7 @@ class Embedder:
     def __init__(self, checkpoint: Checkpoint, prompts: PromptBuilder, width: int, sees: bool) -> None:
         self._name, self._saved = checkpoint.name, checkpoint.pooling_files
         self._prompts, self._width, self._sees = prompts, width, sees
-        self._limits = _QWEN_LIMITS if checkpoint.config.model_type == "qwen3_vl" else {}
+        self.limits = _QWEN_LIMITS if checkpoint.config.model_type == "qwen3_vl" else {}
 
     @cached_property
     def _own_pooling(self) -> Pooling | None:
@@ -77,7 +77,7 @@ class Embedder:
 
             return [], result
 
-        return Embedding(prompt, images, {**self._limits, **given}, plan)
+        return Embedding(prompt, images, {**self.limits, **given}, plan)
 
 
 def is_conversation(inputs: Any) -> bool:

@@ -273,6 +273,10 @@ class Model(BaseModel):
     def _embedding(self, item: Any, images: Images, options: Mapping[str, Any]) -> Start:
         return self._measure(*self._embedder.prepare(item, images, options), embeds=True)
 
+    def _relevance(self, prompt: PromptInput, images: Images, options: Mapping[str, Any]) -> Start:
+        given = {name: value for name, value in options.items() if value is not None}
+        return self._measure(prompt, images, {**self._embedder.limits, **given}, self._scorer.relevance)
+
     def _measure(
         self,
         prompt: Any,

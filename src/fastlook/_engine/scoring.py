@@ -22,6 +22,7 @@ from fastlook._runtime.readings import TokenReading
 from fastlook._runtime.sequence import Sequence
 
 MOST_CANDIDATES = 1000
+_LONGEST_KEPT = 100  # characters
 _MOST_HELD_TOKENS = 2**25  # each branch has its own list of the prompt's
 
 
@@ -106,6 +107,7 @@ class Scorer:
         self, prompts: PromptBuilder, spelled: Callable[[list[int]], str], ends: Collection[int], size: int
     ) -> None:
         self._prompts, self._spelled, self._vocab_size = prompts, spelled, size
+        self._known: dict[str, list[int]] = {}  # labels come again and again
         self._ends = sorted(token for token in ends if token < size)
 
     def candidates(self, given: object, prefilled: bool) -> Plan:
@@ -159,10 +161,29 @@ class Scorer:
             raise InputError("This model has no end token, so labels cannot end. Use score().", "labels")
         return plan
 
+    def relevance(self, trunk: Sequence) -> tuple[list[Sequence], Callable[[], float]]:
+        """The plan of a reranker: the probability of "yes" against "no"."""
+        words = [self._encode(word, "model") for word in ("yes", "no")]
+        if max(map(len, words)) > 1:
+            raise InputError('This model has no token for "yes" or "no". Serve a reranker.', "model")
+        reading = trunk.reading = TokenReading([trunk.prompt_length - 1], [list(chain(*words))])
+
+        def result() -> float:
+            yes, no = reading.results()[0].asked
+            return float(np.exp(yes - np.logaddexp(yes, no)))
+
+        return [], result
+
     def _encode(self, text: str, name: str) -> list[int]:
+        if tokens := self._known.get(text):
+            return tokens
         tokens = self._prompts.encode_answer(text, name)
         if not tokens or max(tokens) >= self._vocab_size:
             raise InputError(f"In {name}, this model has no tokens for {text!r:.60}. Change it.", name)
+        if len(self._known) > 4 * MOST_CANDIDATES:
+            self._known.clear()
+        if len(text) <= _LONGEST_KEPT:
+            self._known[text] = tokens
         return tokens
 
     def _branch(

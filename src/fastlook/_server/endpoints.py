@@ -5,7 +5,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from starlette.responses import JSONResponse, Response
@@ -15,7 +15,7 @@ from fastlook._errors import InputError
 from fastlook._server.admission import Admission
 from fastlook._server.attachments import AttachmentLoader
 from fastlook._server.connection import Connection, run_together
-from fastlook._server.errors import engine_stopped
+from fastlook._server.errors import ApiError, engine_stopped
 from fastlook._server.metrics import Metrics
 from fastlook._server.protocol.body import Body
 from fastlook._server.protocol.completion import Completion, Plan, Writer
@@ -36,6 +36,24 @@ class Served:
     admission: Admission
     attachments: AttachmentLoader
     metrics: Metrics
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The model's own, and then its adapters'."""
+        return self.settings.served_name or self.model.name, *self.model.adapters
+
+    def check_name(self, name: object) -> None:
+        if name not in self.names:
+            known = ", ".join(map(repr, self.names))
+            raise ApiError(404, f"This server has only {known}.", param="model", code="model_not_found")
+
+    def settings_for(self, name: Any) -> Settings:
+        """Without adapters there is nothing to choose, so any name will do."""
+        if self.model.adapters and name is not None:
+            self.check_name(name)
+        if name not in self.model.adapters:
+            return self.settings
+        return replace(self.settings, served_name=name, defaults=self.settings.defaults | {"adapter": name})
 
 
 class Endpoint(ABC):
@@ -83,26 +101,31 @@ class CompletionEndpoint(Endpoint):
     async def _read(self, raw: bytes) -> tuple[Completion, Body]:
         def read() -> tuple[Completion, Body]:
             body = Body(raw)
-            completion = self._plan(body.fields, self.served.model, self.served.settings)
+            settings = self.served.settings_for(body.fields.get("model"))
+            completion = self._plan(body.fields, self.served.model, settings)
             if body.restore_all_but([each.url for each in completion.attachments]):
-                completion = self._plan(body.fields, self.served.model, self.served.settings)
+                completion = self._plan(body.fields, self.served.model, settings)
             return completion, body
 
         return read() if len(raw) <= _QUICK_BODY else await asyncio.to_thread(read)
 
     @asynccontextmanager
     async def _images(self, completion: Completion, body: Body) -> AsyncIterator[Any]:
-        def place(files: list[list[Any]], clips: list[Any]) -> Callable[[], int]:
+        def place(files: list[list[Any]], clips: list[Any]) -> Callable[[], object]:
             if any(len(pages) > 1 for pages in files):
                 completion.make_room([len(pages) for pages in files])
             for choice in completion.choices if clips else ():
                 choice.options["videos"] = clips
-            first, images = completion.choices[0], [page for pages in files for page in pages]
-            return lambda: self.served.model._count_tokens(first.prompt, images, first.options)
+            return self._builder(completion, [page for pages in files for page in pages])
 
         loader = self.served.attachments
         async with loader.pages(completion.attachments, body, completion.bounds, place) as images:
             yield images or None
+
+    def _builder(self, completion: Completion, images: list[Any]) -> Callable[[], object]:
+        """What builds the prompt, and so decodes its clips."""
+        first = completion.choices[0]
+        return lambda: self.served.model._count_tokens(first.prompt, images, first.options)
 
     async def _run(self, completion: Completion, body: Body, connection: Connection) -> list["Answer"]:
         model, choices = self.served.model, completion.choices
@@ -118,7 +141,7 @@ class CompletionEndpoint(Endpoint):
                     streams.append(stack.enter_context(closing(stream)))
                     await stream.start()
                 if not completion.stream:
-                    return await run_together(map(_finish, streams))
+                    return await run_together(map(finish, streams))
                 await connection.start_events()
                 return await run_together(
                     _relay(stream, index, completion.writer, connection)
@@ -155,7 +178,7 @@ def _naming_fields(completion: Completion) -> Iterator[None]:
         raise
 
 
-async def _finish(stream: "AsyncStream") -> "Answer":
+async def finish(stream: "AsyncStream") -> "Answer":
     async for _ in stream:
         pass
     assert stream.answer

@@ -1,7 +1,9 @@
 """What the protocols must know of a model or an answer, and the library does not make public."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+
+from fastlook._errors import InputError
 
 if TYPE_CHECKING:
     from fastlook import Answer, Model
@@ -16,6 +18,16 @@ def token_side(model: "Model") -> int | None:
     """The side in pixels of an image token's square, for families that keep a picture's own resolution."""
     tower = getattr(model._prompts._vision, "tower", None) if model.supports_images else None
     return getattr(tower, "cell", None)
+
+
+def spelled_prompt(model: "Model", tokens: Any, where: str) -> str:
+    size = getattr(model, "_vocab_size", 0)
+    is_list = isinstance(tokens, list) and 0 < len(tokens) <= model.context
+    if not is_list or not all(type(token) is int and 0 <= token < size for token in tokens):
+        raise InputError(
+            f"{where} must be a text, or up to {model.context:,} token ids below {size:,}.", where
+        )
+    return model._vocabulary.spelled(tokens)
 
 
 def reasoning_tokens(model: "Model", answer: "Answer") -> int:

@@ -117,7 +117,7 @@ INLINE void store_eight(Element* to, int count, const Eight& values) {
 
 // A warp makes CHUNKS times 32 features, of which a lane ends with eight in a row.
 // Unless IN_PLACE, every row is written, with the bias: the product's own kernel then adds them in its place.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) expand(
+extern "C" __global__ void __launch_bounds__(THREADS, ROWS == 8 ? 4 : 2) expand(
     const float* records, float eps, int rows, const int* adapters, const uint2* ups, const Element* bias, Element* out) {
   constexpr int CHUNKS = ROWS == 8 ? 1 : 2, BLOCK_FEATURES = 32 * CHUNKS * WARPS, HALVES = ROWS / 8, PAIRS = ceil_div(HALVES, 2);
   DYNAMIC_SHARED(memory);

@@ -8,7 +8,7 @@ from fastlook._server.protocol.calls import CallReader, Part
 from fastlook._server.protocol.completion import Completion, new_call_id
 from fastlook._server.protocol.conversation import Transcript, read_conversation
 from fastlook._server.protocol.envelope import TEXT_SLOT, Envelope, finite
-from fastlook._server.protocol.requests import ChatRequest, Message
+from fastlook._server.protocol.requests import ChatRequest, ContentPart, Message
 from fastlook._server.settings import Settings
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ def plan_chat(fields: dict[str, Any], model: "Model", settings: Settings) -> Com
     if not request.messages:
         raise InputError("messages needs at least one message.", "messages")
     for number, message in enumerate(request.messages):
-        _add_message(transcript, message, f"messages[{number}]")
+        add_message(transcript, message, f"messages[{number}]")
     conversation = read_conversation(request, transcript, {}, model, settings)
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
     envelope = Envelope(request, settings.served_name or model.name, id_prefix="chatcmpl", kind=kind)
@@ -28,7 +28,7 @@ def plan_chat(fields: dict[str, Any], model: "Model", settings: Settings) -> Com
     return conversation.completion(envelope)
 
 
-def _add_message(transcript: Transcript, message: Message, where: str) -> None:
+def add_message(transcript: Transcript, message: Message, where: str) -> None:
     if message.content is None and message.role not in ("assistant", "function"):
         raise InputError(f"{where}.content is missing.", f"{where}.content")
     thoughts = message.reasoning if isinstance(message.reasoning, str) else None
@@ -39,7 +39,11 @@ def _add_message(transcript: Transcript, message: Message, where: str) -> None:
         tool_calls=[call.model_dump() for call in (*message.tool_calls, message.function_call) if call],
         reasoning_content=message.reasoning_content or thoughts,
     )
-    for number, part in enumerate(message.content or ()):
+    add_parts(transcript, message.content or (), where)
+
+
+def add_parts(transcript: Transcript, parts: Sequence[ContentPart], where: str) -> None:
+    for number, part in enumerate(parts):
         place = f"{where}.content[{number}]"
         if part.type in ("text", "refusal"):
             if (text := getattr(part, part.type)) is None:

@@ -60,6 +60,12 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _as_prompts(value: Any) -> Any:
+    """Each is a text, or its tokens."""
+    is_one = isinstance(value, str) or (isinstance(value, list) and value and type(value[0]) is int)
+    return [value] if is_one else value
+
+
 def as_parts(content: Any) -> Any:
     parts = _listed(content)
     if not isinstance(parts, list):
@@ -263,6 +269,7 @@ class CommonRequest(Request):
         "suffix": (("",), "Text is only continued at its end."),
         "best_of": ((1,), "Use n."),
         "guided_grammar": ((), "Use a schema, a regex or choices."),
+        "prompt_logprobs": ((), "Use /v1/completions, with echo and logprobs."),
     }
 
     stream: bool = False
@@ -321,6 +328,6 @@ class TextRequest(CommonRequest):
         "reasoning_effort": (("none",), "Use /v1/chat/completions.")
     }
 
-    prompt: Annotated[Strings, BeforeValidator(_listed)] = Field(min_length=1, max_length=128)
+    prompt: Annotated[list[Any], BeforeValidator(_as_prompts)] = Field(min_length=1, max_length=128)
     logprobs: int | None = None
     echo: bool = False

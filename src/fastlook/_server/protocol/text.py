@@ -1,9 +1,11 @@
 """/v1/completions: continue raw text."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fastlook._errors import InputError
+from fastlook._server.engine_facts import spelled_prompt
 from fastlook._server.protocol.completion import (
     Choice,
     Completion,
@@ -25,23 +27,34 @@ _FOR_CHAT = ("thinking", "max_thinking_tokens", "template_options")
 
 def plan_text(fields: dict[str, Any], model: "Model", settings: Settings) -> Completion:
     request = TextRequest.read(fields)
-    if request.echo and request.logprobs is not None:
-        raise InputError("echo cannot be used with logprobs, since prompt tokens are not scored.", "echo")
+    scores_prompt, only_echoes = (
+        request.echo and request.logprobs is not None,
+        request.echo and request.max_tokens == 0,
+    )
+    if request.stream and (scores_prompt or only_echoes):
+        raise InputError("echo cannot be streamed with logprobs or max_tokens=0. Leave stream out.", "echo")
     constraint, names = asked_format(request)
     defaults = {name: value for name, value in settings.defaults.items() if name not in _FOR_CHAT}
     options = with_defaults(common_options(request) | constraint, {"max_tokens": _DEFAULT_TOKENS, **defaults})
     options.update({"raw": True, "logprobs": request.logprobs})
+    if scores_prompt:
+        options["prompt_logprobs"] = request.logprobs
+    if only_echoes:
+        options["max_tokens"] = 1  # which is dropped
     envelope = Envelope(request, settings.served_name or model.name, id_prefix="cmpl", kind="text_completion")
     choices: list[Choice] = []
-    for prompt in request.prompt:
+    for number, prompt in enumerate(request.prompt):
+        text = prompt if isinstance(prompt, str) else spelled_prompt(model, prompt, f"prompt[{number}]")
         for index in range(request.n):
-            envelope.choices.append(TextWriter(envelope, len(choices), prompt, echo=request.echo))
+            writer = TextWriter(envelope, len(choices), text, echo=request.echo, answers=not only_echoes)
+            envelope.choices.append(writer)
             choices.append(Choice(prompt, for_choice(options, index)))
     return Completion(choices, (), request.stream, envelope, names | {"images": "prompt"}, request.n)
 
 
 class TextWriter:
-    def __init__(self, envelope: Envelope, index: int, prompt: str, *, echo: bool) -> None:
+    def __init__(self, envelope: Envelope, index: int, prompt: str, *, echo: bool, answers: bool) -> None:
+        self._answers = answers
         self._envelope = envelope
         self._index = index
         self._echoed = prompt if echo else ""
@@ -60,7 +73,23 @@ class TextWriter:
         return self._envelope.chunk(self._choice("", finish_reason=answer.finish_reason))
 
     def whole(self, answer: "Answer") -> dict[str, Any]:
-        return self._choice(self._echoed + answer.text, answer.logprobs or (), answer.finish_reason)
+        if not self._answers:
+            answer = replace(answer, text="", logprobs=None, finish_reason="length")
+        choice = self._choice(self._echoed + answer.text, answer.logprobs or (), answer.finish_reason)
+        if answer.prompt_logprobs:
+            before, after = self._of_prompt(answer.prompt_logprobs), choice["logprobs"] or {}
+            choice["logprobs"] = {key: values + after.get(key, []) for key, values in before.items()}
+        return choice
+
+    def _of_prompt(self, scored: Sequence["TokenLogprob | None"]) -> dict[str, list[Any]]:
+        """Nothing predicts the first token. Its text is what the others leave of the prompt."""
+        tokens = [token for token in scored if token]
+        rest = bytes(byte for token in tokens for byte in token.utf8)
+        whole = self._echoed.encode()
+        first = whole.removesuffix(rest).decode(errors="replace") if whole.endswith(rest) else ""
+        self._offset = len(first)
+        others = self._logprobs(tokens)
+        return {key: [own, *others[key]] for key, own in zip(others, (first, None, None, 0), strict=True)}
 
     def _choice(
         self, text: str, tokens: Sequence["TokenLogprob"] = (), finish_reason: str | None = None

@@ -1,0 +1,43 @@
+"""The life of a request that is answered with numbers."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
+
+from fastlook._server.connection import Connection, run_together
+from fastlook._server.endpoints import CompletionEndpoint, finish
+from fastlook._server.protocol.body import Body
+from fastlook._server.protocol.completion import Completion
+from fastlook._server.protocol.measures import Numbers, pairs
+
+if TYPE_CHECKING:
+    from fastlook import Answer
+    from fastlook._engine.streams import Start
+
+_AT_ONCE = 64  # of one request's inputs, so that a long list shares the engine with other clients
+
+
+class MeasureEndpoint(CompletionEndpoint):
+    def _builder(self, completion: Completion, images: list[Any]) -> Callable[[], object]:
+        return lambda: [begin()(lambda _: None) for begin in self._beginnings(completion, images)]
+
+    async def _run(self, completion: Completion, body: Body, connection: Connection) -> list["Answer"]:
+        from fastlook._engine.streams import AsyncStream
+
+        turns, count = asyncio.Semaphore(_AT_ONCE), min(len(completion.choices), _AT_ONCE)
+
+        async def run(begin: Callable[[], "Start"]) -> "Answer":
+            async with turns, AsyncStream(lambda send: begin()(send)) as stream:
+                return await finish(stream)
+
+        async with self._images(completion, body) as images, self.served.admission.engine(count):
+            connection.record.queue_ms = connection.record.elapsed_ms()
+            return await run_together(map(run, self._beginnings(completion, images or [])))
+
+    def _beginnings(self, completion: Completion, images: Sequence[Any]) -> list[Callable[[], "Start"]]:
+        model, kind, choices = self.served.model, cast(Numbers, completion.writer).kind, completion.choices
+        if kind == "relevance":
+            return [partial(model._relevance, *pair) for pair in pairs(choices, images)]
+        begin = model._starter if kind == "labels" else model._embedding
+        return [partial(begin, choice.prompt, images or None, choice.options) for choice in choices]
