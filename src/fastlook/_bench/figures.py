@@ -79,7 +79,7 @@ class Meter:
         for _ in range(self.runs + 1):
             photo = next(self.photos)
             # The first round only warms up the follow-up's path.
-            firsts.append(self._uncached(photo, self.tokens if firsts else _SHORT_ANSWER, GREEDY))
+            firsts.append(self.uncached(photo, self.tokens if firsts else _SHORT_ANSWER, GREEDY))
             seconds.append(timed_answer(self.model, FOLLOW_UP, photo, _SHORT_ANSWER, GREEDY))
             between_runs()
         return {
@@ -91,9 +91,9 @@ class Meter:
         }
 
     def decode_rate(self, options: Options) -> float:
-        self._uncached(next(self.photos), _SHORT_ANSWER, options)
+        self.uncached(next(self.photos), _SHORT_ANSWER, options)
         return median(
-            self._uncached(next(self.photos), self.tokens, options).decode_tok_s for _ in range(self.runs)
+            self.uncached(next(self.photos), self.tokens, options).decode_tok_s for _ in range(self.runs)
         )
 
     def images_per_s(self, requests: int) -> float:
@@ -104,10 +104,10 @@ class Meter:
         """Writes a Chrome trace of one short request."""
         photo = next(self.photos)
         with profile_every_thread() as profiler:
-            self._uncached(photo, min(self.tokens, _PROFILED_TOKENS), GREEDY)
+            self.uncached(photo, min(self.tokens, _PROFILED_TOKENS), GREEDY)
         profiler.export_chrome_trace(str(trace))
 
-    def _uncached(self, photo: bytes, tokens: int, options: Options) -> TimedAnswer:
+    def uncached(self, photo: bytes, tokens: int, options: Options) -> TimedAnswer:
         self.model.clear_caches()
         run = timed_answer(self.model, QUESTION, photo, tokens, options)
         if run.answer.cached_tokens:

@@ -1,6 +1,6 @@
 """What describes a model at its true shape."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -13,6 +13,7 @@ class Preset:
     special_tokens: dict[str, int]
     token_roles: dict[str, str]  # keys of tokenizer_config.json
     adds_bos: bool = False
+    drafters: dict[str, dict[str, Any]] = field(default_factory=dict)  # configs, by a name for --draft
 
     @property
     def text_config(self) -> dict[str, Any]:

@@ -207,7 +207,12 @@ def _gemma4(text: dict[str, Any], period: int, tower: dict[str, Any]) -> Preset:
 
 def _small_gemma4(hidden: int, inner: int, layers: int, kv_heads: int, period: int, **rest: Any) -> Preset:
     text = text_config("gemma4_text", 262144, hidden, inner, layers, (8, kv_heads), **rest)
-    return _gemma4(text, period, {"num_hidden_layers": 16, "use_clipped_linears": True})
+    own = text_config("gemma4_text", 262144, 256, 2048, 4, (4, kv_heads), num_kv_shared_layers=4)
+    own |= {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}
+    own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    assistant = {"model_type": "gemma4_assistant", "text_config": own, "backbone_hidden_size": hidden}
+    preset = _gemma4(text, period, {"num_hidden_layers": 16, "use_clipped_linears": True})
+    return replace(preset, drafters={"assistant": assistant | {"use_ordered_embeddings": True}})
 
 
 def _large_gemma4(hidden: int, inner: int, layers: int, heads: int, **rest: Any) -> Preset:

@@ -72,7 +72,7 @@ class RandomSource(WeightSource):
 
 def _for_gemma4(path: list[str], shape: tuple[int, ...]) -> tuple[float, float]:
     """It scales its embeddings up and its routers' inputs down, and does not scale its scores."""
-    module, root = path[-2], math.sqrt(shape[-1]) if shape else 1
+    module, root = ["", *path][-2], math.sqrt(shape[-1]) if shape else 1
     if module.startswith("embed_tokens"):
         return 0.0, 1 / root
     if path == ["norm", "weight"]:

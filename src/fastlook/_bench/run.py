@@ -5,6 +5,7 @@ Peak memory is read before the extras, the bandwidth probe and the peers take th
 """
 
 import sys
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from fastlook._bench.stopwatch import Stopwatch
 if TYPE_CHECKING:
     from fastlook._bench.figures import Meter
     from fastlook._bench.memory import PeakMemory
+    from fastlook._engine.model import Model
 
 
 def run_benchmark(settings: Settings, progress: Progress) -> dict[str, Any]:
@@ -44,16 +46,22 @@ class _Run:
 
     def complete(self) -> dict[str, Any]:
         self._import_engine()
+        from fastlook._bench.drafts import against_plain, drafting_figures
         from fastlook._bench.on_disk import checkpoint_location
 
         report = self._report
         with checkpoint_location(self._settings) as location:
             meter, memory = self._start(location)
             with meter.model as model:
-                report.record(meter.single_request(between_runs=memory.sample))
+                report.record(figures := meter.single_request(between_runs=memory.sample))
                 report.record_memory(memory)
+                if drafts := self._settings.loading.get("draft"):
+                    report.record(drafted := drafting_figures(meter))
                 self._measure_extras(meter, memory)
                 report.record_reads(model._runner.decoder)
+            if drafts:
+                with self._load_without_drafts(location) as plain:
+                    report.record(against_plain(figures | drafted, replace(meter, model=plain)))
             report.measure_bandwidth(model.device)
             if self._settings.peer:
                 with report.optional("peer"):
@@ -64,6 +72,17 @@ class _Run:
                         VisionPeer(location, meter.photos, model.device, model.dtype, is_preset=is_preset)
                     )
         return report.as_json(model.device)
+
+    def _load_without_drafts(self, location: str | Path) -> "Model":
+        from fastlook._bench.timed_loading import load_timed, open_as_load_does
+
+        loading = {
+            name: value
+            for name, value in self._settings.loading.items()
+            if name not in ("draft", "speculate")
+        }
+        settings = replace(self._settings, loading=loading)
+        return load_timed(open_as_load_does(location, settings), settings, Stopwatch())
 
     def _import_engine(self) -> None:
         fresh = not {"torch", "transformers"} & sys.modules.keys()

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
@@ -18,6 +20,7 @@ from fastlook._engine.devices import starting_meanwhile
 from fastlook._engine.model import Model, load_checkpoint
 from fastlook._engine.options import CHECKPOINT_PARTS, take_parts
 from fastlook._errors import InputError
+from fastlook._models.drafts.registry import describe_head
 from fastlook._quant.weight import Quantizer, Weight
 
 _OPENED_WITH = ("model", *CHECKPOINT_PARTS)
@@ -39,6 +42,9 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )
+    if settings.preset and (head := PRESETS[settings.preset].drafters.get(options.get("draft", ""))):
+        random = _TimedSource(RandomSource(checkpoint.config.model_type), weights_time)
+        options["draft"] = partial(describe_head, options["draft"], random, head)
     return load_checkpoint(checkpoint, **options)
 
 

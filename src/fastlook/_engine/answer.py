@@ -62,3 +62,5 @@ class Stats:
     image_cache_hits: int
     image_cache_misses: int
     preemptions: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0

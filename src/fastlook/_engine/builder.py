@@ -1,10 +1,12 @@
 """The one way from an `EngineConfig` to an engine: plan the memory, read the weights, join the parts."""
 
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from os import PathLike
 from typing import NamedTuple
 
 import torch
@@ -15,10 +17,12 @@ from fastlook._engine.config import EngineConfig
 from fastlook._engine.devices import choose_device, choose_dtype
 from fastlook._engine.drafters import Drafter, ModelDrafter, NgramDrafter, check_vocabulary
 from fastlook._engine.engine import Engine
+from fastlook._engine.head_speculator import HeadSpeculator
 from fastlook._engine.progress import loading_progress
 from fastlook._engine.settings import whole_number
-from fastlook._engine.speculator import Speculator
-from fastlook._errors import InputError, LoadError
+from fastlook._engine.speculator import HostSpeculator
+from fastlook._errors import FastlookWarning, InputError, LoadError
+from fastlook._models.drafts.mtp import MultiTokenHead
 from fastlook._models.layers.loader import Loader
 from fastlook._models.registry import FAMILIES, family_of
 from fastlook._ops.backends import choose_ops
@@ -44,16 +48,22 @@ class Setup(NamedTuple):
 
 def build_engine(config: EngineConfig) -> Engine:
     """A draft model is a second engine, whole on rank 0."""
-    small = (
-        None if isinstance(config.draft, Drafter | None) or config.draft == "ngram" else _plan_draft(config)
-    )
+    is_model = isinstance(config.draft, str | PathLike) and config.draft != "ngram" and not config.head
+    small = _plan_draft(config) if is_model else None
     runner = load_runner(plan_engine(config, small.plan.first_bytes if small else 0))
+    if config.head:
+        return Engine(runner, HeadSpeculator(runner, config.head.draft_tokens))
     if config.draft is None:
+        if not config.compile and MultiTokenHead.find(config.checkpoint, config.family):
+            message = (
+                f'{config.checkpoint.name} has a multi-token head. draft="mtp" (--draft mtp) decodes with it.'
+            )
+            warnings.warn(message, FastlookWarning, stacklevel=1)
         return Engine(runner)
     drafter = config.draft if isinstance(config.draft, Drafter) else NgramDrafter()
     if small:
         drafter = ModelDrafter(Engine(load_runner(small)), runner)
-    return Engine(runner, Speculator(drafter, config.speculate or _DRAFT_TOKENS, runner.ops))
+    return Engine(runner, HostSpeculator(drafter, config.speculate or _DRAFT_TOKENS, runner.ops))
 
 
 def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
@@ -74,6 +84,7 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     cap = None if config.max_memory is None else memory.parse_size(config.max_memory)
     held = memory.weight_bytes(family, dtype.itemsize, stored) if config.in_place else 0
     allowed, overhead = memory.measure_memory(device, held)
+    reserved += config.head.weight_bytes(dtype.itemsize, _head_scheme(config)) if config.head else 0
     allowed, overhead = (
         min(allowed // (group.sharing if group else 1), cap or allowed),
         overhead + config.reserved + reserved,
@@ -158,6 +169,11 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
         head = family.load_head(
             weights, ops, make_quantizer(Scheme("int8"))
         )  # while there is room for temporaries
+    if config.head and not rank:
+        own, rounding = replace(weights, source=config.head.source), _head_scheme(config)
+        config.head.load(
+            Loader(own, ops, make_quantizer(rounding) if rounding else None), Loader(weights, ops)
+        )
     memory.release_unused(ops.device)
     size = family.decoder.packed_bytes(ops.dtype.itemsize, stored)
     arena = memory.Arena(size if ops.device.type == "cuda" and not config.in_place else 0, ops.device)
@@ -176,11 +192,17 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
     decoders = family.load_decoders(loader, head, plan.embedding_on_host)
     memory.release_unused(ops.device)
     sampler = config.sampler(ops, decoders[-1], encoder) if config.sampler else Sampler(ops)
-    return Runner(family, decoders, encoder, sampler, plan, config.group)
+    return Runner(family, decoders, encoder, sampler, plan, config.group, None if rank else config.head)
+
+
+def _head_scheme(config: EngineConfig) -> Scheme | None:
+    """A quantized model's head is quantized too, or it would take most of a cycle."""
+    stored = config.scheme or config.checkpoint.scheme
+    return stored and Scheme("int8" if stored.kind in ("int8", "fp8") else "int4")
 
 
 def _plan_draft(target: EngineConfig) -> Setup:
-    assert not isinstance(target.draft, Drafter | None)
+    assert isinstance(target.draft, str | PathLike)
     is_int4 = target.draft == "int4"
     if is_int4 and (target.checkpoint.scheme or target.quantize == "int4"):
         raise InputError(

@@ -12,6 +12,8 @@ from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._engine.drafters import Drafter
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError
+from fastlook._models.drafts.head import DraftHead
+from fastlook._models.drafts.registry import find_head
 from fastlook._models.family import Family
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
@@ -34,7 +36,7 @@ class EngineConfig:
     quantize: str | None = None
     group_size: int | None = None
     max_memory: int | str | None = None
-    draft: str | PathLike[str] | Drafter | None = None
+    draft: str | PathLike[str] | Drafter | Callable[[Family], DraftHead] | None = None
     speculate: int | None = None
     tensor_parallel: int = 1
     compile: bool = False
@@ -55,9 +57,9 @@ class EngineConfig:
             raise InputError(f"compile must be True or False, not {self.compile!r}.", "compile")
         if whole_number("tensor_parallel", self.tensor_parallel, 1) > 1 and self.compile:
             raise InputError("tensor_parallel and compile do not work together. Keep one of them.", "compile")
-        if not isinstance(self.draft, str | PathLike | Drafter | None):
+        if not isinstance(self.draft, str | PathLike | Drafter | None) and not callable(self.draft):
             raise InputError(
-                f'draft must be "ngram", "int4", a hub name or a folder, not {self.draft!r}.', "draft"
+                f'draft must be "mtp", "ngram", "int4", a hub name or a folder, not {self.draft!r}.', "draft"
             )
         if self.speculate is not None:
             if self.draft is None:
@@ -67,8 +69,36 @@ class EngineConfig:
     @cached_property
     def family(self) -> Family:
         """With one rank's share of the decoder."""
-        whole = self.describe(self.checkpoint)
-        return replace(whole, decoder=whole.decoder.shard(self.tensor_parallel))
+        decoder = self._whole.decoder.shard(self.tensor_parallel)
+        return replace(
+            self._whole, decoder=replace(decoder, draft_caches=self.head.caches if self.head else ())
+        )
+
+    @cached_property
+    def _whole(self) -> Family:
+        return self.describe(self.checkpoint)
+
+    @cached_property
+    def head(self) -> DraftHead | None:
+        if isinstance(self.draft, Drafter | None):
+            return None
+        head = (
+            self.draft(self._whole)
+            if callable(self.draft)
+            else find_head(self.draft, self.checkpoint, self._whole)
+        )
+        if head is None:
+            return None
+        if self.compile or (self.tensor_parallel > 1 and not head.absorbs):
+            option = "compile" if self.compile else "tensor_parallel"
+            raise InputError(
+                f"{option} does not work with the draft head of {head.name}. Keep one of them.", "draft"
+            )
+        if self.speculate:
+            head.draft_tokens = whole_number(
+                "speculate", self.speculate, 1, head.block_rows - 1 or _MOST_DRAFT_TOKENS
+            )
+        return head
 
     @cached_property
     def scheme(self) -> Scheme | None:

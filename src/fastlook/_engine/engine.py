@@ -41,7 +41,7 @@ class Engine:
         groups = enumerate(zip(runner.cache.pages, runner.decoder.config.reaches, strict=True))
         pools = [PagePool(group, pages, runner.grow_cache, *reach) for group, (pages, reach) in groups]
         self.scheduler = Scheduler[Sequence](
-            pools, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows
+            pools, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows, runner.plan.lookahead
         )
         self._clients: dict[Sequence, Client] = {}
         self._in_flight: StepOutput | None = None
@@ -54,7 +54,7 @@ class Engine:
     def warm_up(self) -> None:
         self.runner.warm_up()
         if self.speculator:
-            self.speculator.drafter.warm_up()
+            self.speculator.warm_up()
 
     def add(self, client: Client) -> None:
         self._clients[client.sequence] = client
@@ -71,7 +71,7 @@ class Engine:
         if self.runner.media:
             self.runner.media.clear()
         if self.speculator:
-            self.speculator.drafter.clear_caches()
+            self.speculator.clear_caches()
 
     def close(self, reason: str) -> None:
         """Fails every request without trusting the scheduler's state."""
@@ -98,8 +98,12 @@ class Engine:
         try:
             logits, sequences = self.runner.forward(chunks) if chunks else (None, [])
             self._deliver()
+            if self.speculator:
+                self.speculator.settle(sequences)
             if logits is not None:
                 self._in_flight = self.runner.sample(logits, sequences)
+            if self.speculator:
+                self.speculator.follow(sequences, len(self.scheduler.running))
         except Exception as error:
             self._recover(chunks, error)
         if not self.runner.runs_ahead:
@@ -120,6 +124,8 @@ class Engine:
             image_cache_hits=media.hits if media and self.runner.family.vision else 0,
             image_cache_misses=media.misses if media and self.runner.family.vision else 0,
             preemptions=scheduler.preemptions,
+            drafted_tokens=self._totals["drafted"],
+            accepted_tokens=self._totals["accepted"],
         )
 
     def _encode(self) -> bool:
@@ -141,7 +147,11 @@ class Engine:
         if self.runner.group:
             self.runner.group.check()
         for sequence, first_row, tokens in results:
-            count = 0 if sequence.finished else self.scheduler.settle(sequence, len(tokens) - 1)
+            if sequence.finished:
+                continue
+            drafted, count = len(sequence.in_flight[0]), self.scheduler.settle(sequence, len(tokens) - 1)
+            if drafted:
+                self._totals.update(drafted=drafted, accepted=count - 1)
             for row, token in enumerate(tokens[:count], first_row):
                 if (outcome := self._append(sequence, token, output, row)) is not None:
                     self._end(sequence, outcome)

@@ -35,9 +35,10 @@ def start_ranks(config: EngineConfig, places: dict[str, Any]) -> Group:
     device, size = choose_device(config.device), config.tensor_parallel
     group = launcher.torchrun_group(device, size)
     if group is None:
+        names = (*_SHARED_OPTIONS, *["draft"] * bool(config.head))  # a head's cache is part of the plan
         request = {
             "places": {name: place and os.fspath(place) for name, place in places.items()},
-            "options": {name: _plain(getattr(config, name)) for name in _SHARED_OPTIONS},
+            "options": {name: _plain(getattr(config, name)) for name in names},
         }
         return launcher.Children(request, launcher.devices_for(device, size)).group
     if group.rank:

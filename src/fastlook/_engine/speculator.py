@@ -1,6 +1,7 @@
 """Decides when to ask for drafts, and stops asking while they do not pay."""
 
 import warnings
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +11,11 @@ from operator import eq
 from fastlook._engine.drafters import Drafter
 from fastlook._errors import FastlookWarning
 from fastlook._ops.reference import Ops
+from fastlook._runtime.head_runner import MOST_ROWS
 from fastlook._runtime.sequence import Sequence
 
 _VERIFY_COST = 0.25  # what drafts add to a step, in plain steps
 _WAIT_COST = 0.15  # of a host that cannot run ahead
-_MOST_ROWS = 32  # beyond this a step's cost grows with its rows, and a batch already shares the weights
 _MOST_CREDIT = 4.0
 _LONGEST_PAUSE = 64
 
@@ -27,6 +28,7 @@ class Account:
     pause: int = 2
     resumes_at: int = 0  # in generated tokens
     accepted: int = 0  # as last booked
+    expected: float = _MOST_CREDIT  # drafts accepted in a step, lately
     owed: dict[int, float] = field(default_factory=dict)  # what steps in flight cost above a plain one
 
     def charge(self, sequence: Sequence, cost: float) -> None:
@@ -37,6 +39,8 @@ class Account:
         """Settles the steps that have ended, and starts a pause if their drafts did not pay."""
         ended = [step for step in self.owed if step < _steps_ended(sequence)]
         saved = sequence.accepted - self.accepted - sum(map(self.owed.pop, ended))
+        if ended:
+            self.expected += ((sequence.accepted - self.accepted) / len(ended) - self.expected) / 3
         self.accepted, self.credit = sequence.accepted, min(self.credit + saved, _MOST_CREDIT)
         if saved > 0:
             self.pause = max(self.pause // 2, 2)
@@ -51,16 +55,54 @@ def _steps_ended(sequence: Sequence) -> int:
     return sequence.generated - sequence.accepted
 
 
-class Speculator:
+class Speculator(ABC):
+    """Keeps each sequence's account."""
+
+    def __init__(self, tokens: int, ops: Ops) -> None:
+        self._tokens, self._ops = tokens, ops
+        self.adapts = True  # or else it drafts all that it may, as a benchmark of its cost needs
+        self._accounts = defaultdict[Sequence, Account](Account)
+
+    @abstractmethod
+    def propose(self, running: list[Sequence], wait: Callable[[], None]) -> dict[Sequence, list[int]]:
+        """The next step's drafts. `wait` brings the tokens in flight to the host."""
+
+    def settle(self, sequences: list[Sequence]) -> None:  # noqa: B027
+        """Called between a step's launch and its sampling, with the sequence of each row that draws."""
+
+    def follow(self, sequences: list[Sequence], running: int) -> None:  # noqa: B027
+        """Called after the sampling."""
+
+    def warm_up(self) -> None:  # noqa: B027
+        """Called once, on the engine's thread."""
+
+    def clear_caches(self) -> None:  # noqa: B027
+        """Forgets what earlier requests left."""
+
+    def forget(self, sequence: Sequence) -> None:
+        self._accounts.pop(sequence, None)
+
+    def _most_tokens(self, running: int) -> int:
+        """A batch already shares the weights."""
+        return min(self._tokens, MOST_ROWS // max(running, 1) - 1)
+
+    def _is_due(self, sequence: Sequence) -> bool:
+        if sequence.computed < sequence.prompt_length or sequence.trace or sequence.finished:
+            return False
+        account = self._accounts[sequence]
+        account.book(sequence)
+        return sequence.generated >= account.resumes_at or not self.adapts
+
+
+class HostSpeculator(Speculator):
     """A draft follows a sequence's newest token. Either the host waits for that, or it is drafted too."""
 
     def __init__(self, drafter: Drafter, tokens: int, ops: Ops) -> None:
-        self.drafter, self._tokens, self._ops = drafter, tokens, ops
-        self._accounts = defaultdict[Sequence, Account](Account)
+        super().__init__(tokens, ops)
+        self.drafter = drafter
 
     def propose(self, running: list[Sequence], wait: Callable[[], None]) -> dict[Sequence, list[int]]:
-        """`wait` brings the tokens in flight to the host."""
-        drafter, count = self.drafter, min(self._tokens, _MOST_ROWS // max(len(running), 1) - 1)
+        drafter, count = self.drafter, self._most_tokens(len(running))
         due = [each for each in running if count > 0 and self._is_due(each) and drafter.may_propose(each)]
         if not due:
             return {}
@@ -89,16 +131,15 @@ class Speculator:
             self._accounts[sequence].charge(sequence, cost)
         return drafts
 
-    def forget(self, sequence: Sequence) -> None:
-        self._accounts.pop(sequence, None)
-        self.drafter.forget(sequence)
+    def warm_up(self) -> None:
+        self.drafter.warm_up()
 
-    def _is_due(self, sequence: Sequence) -> bool:
-        if sequence.computed < sequence.prompt_length or sequence.trace or sequence.finished:
-            return False
-        account = self._accounts[sequence]
-        account.book(sequence)
-        return sequence.generated >= account.resumes_at
+    def clear_caches(self) -> None:
+        self.drafter.clear_caches()
+
+    def forget(self, sequence: Sequence) -> None:
+        super().forget(sequence)
+        self.drafter.forget(sequence)
 
 
 def _past_those_in_flight(sequence: Sequence, proposed: list[int]) -> list[int]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastlook._errors import InputError
 from fastlook._kernels.packing import Format
 from fastlook._models.layers.block import Block, BlockConfig
-from fastlook._models.layers.cache_specs import Reach
+from fastlook._models.layers.cache_specs import CacheSpec, Reach
 from fastlook._models.layers.experts import Experts, ExpertsConfig
 from fastlook._models.layers.loader import Loader
 from fastlook._models.layers.per_layer import PerLayerEmbedding
@@ -35,6 +35,7 @@ class DecoderConfig:
     embedding_scale: float = 1
     per_layer_shape: tuple[int, int] = (0, 0)  # the tokens that have per-layer embeddings, and their width
     logit_cap: float | None = None
+    draft_caches: tuple[CacheSpec, ...] = ()  # those of a draft head, which share the model's pages
 
     @cached_property
     def parts(self) -> list[Any]:
@@ -46,14 +47,18 @@ class DecoderConfig:
         return sum(not block.mixer.shares_cache for block in self.blocks)
 
     @cached_property
-    def reaches(self) -> tuple[Reach, ...]:
-        """That of each cache group."""
-        return tuple(dict.fromkeys(block.mixer.cache.reach for block in self.blocks))
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """Those that take memory."""
+        return *(block.mixer.cache for block in self.blocks[: self.caching_blocks]), *self.draft_caches
 
     @cached_property
-    def groups(self) -> tuple[int, ...]:
-        """Each block's cache group."""
-        return tuple(self.reaches.index(block.mixer.cache.reach) for block in self.blocks)
+    def reaches(self) -> tuple[Reach, ...]:
+        """That of each cache group."""
+        return tuple(
+            dict.fromkeys(
+                spec.reach for spec in (*(block.mixer.cache for block in self.blocks), *self.draft_caches)
+            )
+        )
 
     @property
     def is_recurrent(self) -> bool:
@@ -89,9 +94,10 @@ class DecoderConfig:
     def page_bytes(self, itemsize: int) -> list[int]:
         """By cache group, over all of its blocks."""
         sizes = [0] * len(self.reaches)
-        for block, group in zip(self.blocks[: self.caching_blocks], self.groups, strict=False):
-            spec = block.mixer.cache
-            sizes[group] += math.prod(spec.page_shape) * (spec.dtype.itemsize if spec.dtype else itemsize)
+        for spec in self.caches:
+            sizes[self.reaches.index(spec.reach)] += math.prod(spec.page_shape) * (
+                spec.dtype.itemsize if spec.dtype else itemsize
+            )
         return sizes
 
     def shard(self, ranks: int) -> "DecoderConfig":
@@ -117,12 +123,12 @@ class DecoderConfig:
         )
         return replace(self, blocks=tuple(blocks))
 
-    def load_blocks(self, body: Loader) -> "Decoder":
-        """A decoder with neither end."""
-        body = replace(body, norm_offset=self.norm_offset)
-        blocks = []
-        for index, (block, group) in enumerate(zip(self.blocks, self.groups, strict=True)):
+    def load_blocks(self, body: Loader, reaches: Sequence[Reach] = (), first: int = 0) -> "Decoder":
+        """A decoder with neither end. It may be part of a model with `reaches`, from layer `first` on."""
+        body, blocks = replace(body, norm_offset=self.norm_offset), []
+        for index, block in enumerate(self.blocks, first):
             body.on_block()
+            group = (reaches or self.reaches).index(block.mixer.cache.reach)
             blocks.append(block.load(body.under(f"layers.{index}"), self.hidden_size, self.norm_eps, group))
         rotaries = list(dict.fromkeys(filter(None, (block.mixer.rotary for block in self.blocks))))
         on_device = [each.on(body.weights.device) for each in rotaries]
@@ -176,8 +182,12 @@ class Decoder:
         wanted: Tensor | None = None,
         only: Sequence[int] | None = None,
         per_layer: Tensor | None = None,
+        taps: dict[int, Tensor] | None = None,
     ) -> Tensor:
-        """Runs the blocks, or `only` some, over embeddings that it overwrites. Returns the `wanted` rows."""
+        """Runs the blocks, or `only` some, over embeddings that it overwrites. Returns the `wanted` rows.
+
+        Each entry of `taps` gets the input of that block.
+        """
         ops, last_caching = self.ops, self.config.caching_blocks - 1
         tables = [ops.rotary_table(batch.positions, *rotary) for rotary in self.rotaries] + [hidden[:, :0]]
         if per_layer is None and self.per_layer:
@@ -185,6 +195,8 @@ class Decoder:
         for index in only or range(len(self.blocks)):
             if deep is not None and 0 < index <= len(deep.features):
                 hidden.index_add_(0, deep.rows, deep.features[index - 1])
+            if taps and index in taps:
+                taps[index] = hidden.clone()
             rows = hidden, tables[self.rotary_of[index]], *(() if per_layer is None else (per_layer[index],))
             kept = wanted if index == last_caching else None
             hidden = ops.run_block(self.blocks[index], cache[index], batch, kept, *rows)

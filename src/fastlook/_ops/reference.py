@@ -167,7 +167,7 @@ class Ops:
         Each of `moves` is a row of the batch, where its sequence starts in `accepted`, and its drafts' count.
         """
         (rows, first, drafted), tokens = moves.T, batch.fields[types.TOKENS]
-        tokens[rows] -= (tokens[rows] < 0) * accepted[first]
+        tokens[rows] -= ((tokens < 0) & (batch.lengths == batch.cached + 1))[rows] * accepted[first]
         batch.fields[types.POSITIONS.start : types.TABLES, rows] -= drafted - accepted[first]
         place = batch.lengths[rows] - 1
         pages = batch.page_tables[:, batch.tables[rows], place // PAGE_SIZE]

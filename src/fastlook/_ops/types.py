@@ -161,7 +161,9 @@ class Batch:
         self.pages = page_tables.unbind()
 
     def select(self, rows: Tensor) -> "Batch":
-        """Some rows, each a run of its own, for layers that only read the cache."""
-        fields = self.fields.index_select(1, rows)
-        fields[CACHED] = fields[LENGTHS] - 1
-        return Batch(fields, self.page_tables)
+        return Batch(self.fields.index_select(1, rows), self.page_tables).as_lone_rows()
+
+    def as_lone_rows(self) -> "Batch":
+        """Makes each row a run of its own, in place. All that is before it must be cached by now."""
+        self.cached.copy_(self.lengths - 1)
+        return self

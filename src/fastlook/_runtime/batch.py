@@ -109,18 +109,36 @@ def moves(chunks: list[Chunk[Sequence]], runs: list[Run]) -> list[tuple[int, int
     ]
 
 
-def take_features(chunks: list[Chunk[Sequence]], runs: list[Run], ops: Ops) -> DeepFeatures | None:
-    """Those of the chunks' rows, at every depth. Sequences let go of the items that they have passed."""
+def following_tokens(chunks: list[Chunk[Sequence]], rows: int) -> np.ndarray:
+    """The token after each row, as `Ops.embed` takes them once the step has drawn its own."""
+    tokens, drawn = [], 0
+    for sequence, cached, count, samples, draft in chunks:
+        drawing, prompt = len(draft) + samples, sequence.prompt.token_ids
+        start, stop = cached + 1, cached + count + 1 - drawing
+        tokens += prompt[start:stop] + sequence.tokens[max(start, len(prompt)) : stop]
+        tokens += [0] * (stop - max(start, len(sequence.tokens)))  # in flight since before a preemption
+        tokens += range(-1 - drawn, -1 - drawn - drawing, -1)
+        drawn += drawing
+    return np.array(tokens + [0] * (rows - len(tokens)), np.int32)
+
+
+def take_features(
+    chunks: list[Chunk[Sequence]], runs: list[Run], ops: Ops, shift: int = 0
+) -> DeepFeatures | None:
+    """Those of the chunks' rows, at every depth. Sequences let go of the items that they have passed.
+
+    With a `shift`, each row gets those of a later one, and nothing is let go.
+    """
     rows, features = [], []
     for (sequence, cached, count, *_), run in zip(chunks, runs, strict=True):
         if not sequence.features:
             continue
         for item in sequence.media:
-            first, end = item.rows_before(cached), item.rows_before(cached + count)
-            if first < end:
-                rows.append(item.rows[first:end] + (run.first_row - cached))
+            first, end = item.rows_before(cached + shift), item.rows_before(cached + shift + count)
+            if first < end and item.key in sequence.features:
+                rows.append(item.rows[first:end] + (run.first_row - cached - shift))
                 features.append(sequence.features[item.key][:, first:end])
-        ahead = {item.key for item in sequence.media if item.stop > cached + count}
+        ahead = {item.key for item in sequence.media if shift or item.stop > cached + count}
         sequence.features = {key: held for key, held in sequence.features.items() if key in ahead}
     if not rows:
         return None

@@ -19,10 +19,11 @@ TableUpdate = tuple[int, int, int, list[int]]  # a group, a row of its table, a 
 
 class Cache:
     def __init__(self, config: DecoderConfig, plan: MemoryPlan, ops: Ops) -> None:
-        specs, count = [block.mixer.cache for block in config.blocks], config.caching_blocks
-        self._ops, self._groups, self._specs = ops, config.groups[:count], specs[:count]
-        owners = {spec: index for index, spec in enumerate(self._specs)}
-        self._shared = [owners[spec] for spec in specs[count:]]
+        self._ops, self._specs, own = ops, config.caches, range(config.caching_blocks)
+        self._groups = [config.reaches.index(spec.reach) for spec in self._specs]
+        owners = {self._specs[index]: index for index in own}
+        shared = [owners[block.mixer.cache] for block in config.blocks[len(own) :]]
+        self._order = [*own, *shared, *range(len(own), len(self._specs))]
         self._bytes = [
             math.prod(spec.page_shape) * (spec.dtype or ops.dtype).itemsize for spec in self._specs
         ]
@@ -42,14 +43,14 @@ class Cache:
                     .view(spec.dtype or ops.dtype)
                     .view(-1, *spec.page_shape)
                 )
-        table_shape = (len(self.pages), plan.max_running, -(-plan.context // PAGE_SIZE))
+        table_shape = (len(self.pages), plan.max_running, -(-(plan.context + plan.lookahead) // PAGE_SIZE))
         self.page_tables = torch.zeros(table_shape, dtype=torch.int32, device=ops.device)
         self._recorded: dict[tuple[int, int], tuple[list[int], int]] = {}
 
     @property
     def layers(self) -> list[Tensor]:
-        """By block."""
-        return self._layers + [self._layers[owner] for owner in self._shared]
+        """By block, and then those of a draft head."""
+        return [self._layers[index] for index in self._order]
 
     def resize(self, group: int, pages: int) -> None:
         """If memory runs out, it stays as it was."""

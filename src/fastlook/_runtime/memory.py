@@ -27,6 +27,7 @@ _ALIGNMENT = 256
 # A step reads two pages of states, writes three at most, and may leave snapshots. See `Scheduler._snapshots`.
 _STATE_PAGES, _USUAL_STATE_PAGES = 11, 4
 _CPU_ENCODER_BUDGET = 96  # a block or two of one tile, since a CPU gains nothing from more at once
+DRAFT_LOOKAHEAD = 32
 _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 
 
@@ -42,6 +43,7 @@ class MemoryPlan:
     working_bytes: int  # one step's temporaries and the feature cache
     embedding_on_host: bool  # unless the head shares it
     graphs_tower: bool  # whether there is room for graphs of the vision tower
+    lookahead: int  # places past a sequence's end that a draft head writes
     first_bytes: int  # all that the model holds until its cache grows
 
 
@@ -67,6 +69,10 @@ class _Needs:
         unpacked = max(map(math.prod, config.matrices)) * self.itemsize if self.scheme else 0
         return config.packed_bytes(self.itemsize, self.scheme) + unpacked + tables + tower
 
+    @property
+    def lookahead(self) -> int:
+        return DRAFT_LOOKAHEAD * bool(self.family.decoder.draft_caches)
+
     def longest_chunk(self, chunk_rows: int) -> int:
         return max(chunk_rows, self.family.vision.two_way_rows if self.family.vision else 0)
 
@@ -81,7 +87,7 @@ class _Needs:
         """What one sequence holds of each cache group, and the reserved page."""
         pages, chunk_rows = [], chunk_rows and self.longest_chunk(chunk_rows)
         for window, sparse in self.family.decoder.reaches:
-            span = min(window + chunk_rows + 3 * PAGE_SIZE, context) if window else context
+            span = min(window + chunk_rows + 3 * PAGE_SIZE, context) if window else context + self.lookahead
             pages.append(
                 (_STATE_PAGES if chunk_rows else _USUAL_STATE_PAGES) if sparse else -(-span // PAGE_SIZE) + 1
             )
@@ -209,6 +215,7 @@ def plan_memory(
         feature_bytes=needs.features(chunk_rows, context),
         working_bytes=working,
         graphs_tower=graphs > 0,
+        lookahead=needs.lookahead,
         first_bytes=needs.weights + working + graphs + needs.cache(first_pages),
         embedding_on_host=needs.embedding_on_host,
     )

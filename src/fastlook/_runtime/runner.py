@@ -2,6 +2,7 @@
 
 import time
 from bisect import bisect_left
+from collections.abc import Callable, Hashable
 from itertools import product
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from fastlook import _process
 from fastlook._models.decoder import Decoder, DeepFeatures
+from fastlook._models.drafts.head import DraftHead
 from fastlook._models.family import Encoder, Family, finish
 from fastlook._ops.graphs import GraphPool
 from fastlook._ops.types import PAGE_SIZE, TOKENS, Run
@@ -18,6 +20,7 @@ from fastlook._parallel.group import Group
 from fastlook._runtime import batch, memory
 from fastlook._runtime.batch import Shape
 from fastlook._runtime.cache import Cache
+from fastlook._runtime.head_runner import HeadRunner, Tapped
 from fastlook._runtime.media_encoder import MediaEncoder
 from fastlook._runtime.sampler import Sampler, StepOutput
 from fastlook._runtime.sequence import Sequence
@@ -25,7 +28,7 @@ from fastlook._scheduling.scheduler import Chunk
 
 GRAPH_ROWS = (1, 2, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
 _MOST_ROWS_WITH_HEAD = 8  # a graph of so few rows ends in the logits of them all
-_MAX_GRAPHS = 128
+_MAX_GRAPHS = 192
 _RETRY_S = 5  # after the cache could not grow
 
 
@@ -40,6 +43,7 @@ class Runner:
         sampler: Sampler,
         plan: memory.MemoryPlan,
         group: Group | None,
+        head: DraftHead | None = None,
     ) -> None:
         self.family, self.decoders, self.sampler, self.plan, self.group = (
             family,
@@ -59,7 +63,9 @@ class Runner:
         self.keeps_prefixes = True  # whether the cache grows for idle ones
         # The reference operations route experts, and walk recurrent layers' pages, on the host.
         is_static = ops.replays or not (config.is_recurrent or config.experts)
-        self._graphs = GraphPool[Tensor](ops.device, _MAX_GRAPHS) if self.runs_ahead and is_static else None
+        self._graphs = GraphPool[Any](ops.device, _MAX_GRAPHS) if self.runs_ahead and is_static else None
+        self.head = HeadRunner(head, self.decoder, self.cache, self._replay) if head else None
+        self._tapped: Tapped | None = None
         self._sampled = [torch.zeros(1, dtype=torch.int32, device=ops.device)]  # `StepOutput.on_device`
         self._retry_at = {False: 0.0, True: 0.0}  # by whether the growth is needed
 
@@ -79,6 +85,8 @@ class Runner:
         """Launches a step. Returns logits, and the sequence that each of their rows belongs to."""
         ops = self.ops
         chunks, runs = batch.lay_out(chunks, ops.short_run)
+        head = self.head.head if self.head else None
+        shifted = batch.take_features(chunks, runs, ops, 1) if head and head.reads_tokens else None
         placed = batch.take_features(chunks, runs, ops)
         if updates := [update for chunk in chunks for update in self.cache.new_pages(chunk.sequence)]:
             self._on_every_rank("_record_pages", updates)
@@ -103,11 +111,17 @@ class Runner:
         del placed
 
         wanted = None if len(sequences) == rows else self._padded_indices(last_rows)
-        if shape.graphed:
-            result = self._on_every_rank("_step", shape, hidden, fields)
+        runs_whole = shape.graphed or bool(head and head.absorbs)
+        result, states = self._on_every_rank(
+            "_step", shape, hidden, fields, None if runs_whole else wanted, *deep
+        )
+        if runs_whole:
             result = result[:rows] if wanted is None else result[wanted]
-        else:
-            result = self._on_every_rank("_step", shape, hidden, fields, wanted, *deep)
+        if head:
+            states = states[wanted] if runs_whole and wanted is not None and not head.absorbs else states
+            self._tapped = Tapped(
+                shape, fields, states, last_rows, batch.following_tokens(chunks, shape.rows), shifted
+            )
         if not sequences:
             return None, sequences
         return (result if _ends_in_logits(shape) else decoder.logits(result))[: len(sequences)], sequences
@@ -118,6 +132,16 @@ class Runner:
         for row in reversed(range(len(sequences))):
             sequences[row].sampled_row = row
         return output
+
+    def draft(self, sequences: list[Sequence], count: int) -> tuple[Tensor, int] | None:
+        """Runs the head behind the step. Returns [count, sequences], and their place in `_sampled`."""
+        step, self._tapped = self._tapped, None
+        drafts = self.head.follow(step, self._sampled, sequences, count) if self.head and step else None
+        if drafts is None:
+            return None
+        drawn = self._sampled[0]
+        self._sampled = [torch.cat((drawn, drafts.flatten())), *self._sampled[1:]]
+        return self._sampled[0][len(drawn) :].view(drafts.shape), len(drawn)
 
     def grow_cache(self, group: int, wanted: int, needed: bool) -> int:
         """At least doubles, within the plan. For idle prefixes it takes only memory that is to spare."""
@@ -170,19 +194,28 @@ class Runner:
 
     def _step(
         self, values: Any, hidden: Tensor, fields: Tensor, wanted: Tensor | None = None, *deep: Tensor
-    ) -> Tensor:
+    ) -> tuple[Tensor, Any]:
+        """Hidden states or logits, and the states that a draft head reads."""
         long_runs = tuple(Run(*run) for run in values[-1])  # other ranks get lists
         shape = Shape(*values)._replace(long_runs=long_runs)
         decoder, added = self.decoders[shape.decoder], DeepFeatures(*deep) if deep else None
 
-        def run(hidden: Tensor, fields: Tensor) -> Tensor:
-            described = shape.batch(fields, self.cache.page_tables)
-            hidden = decoder.forward(hidden, described, self.cache.layers, added, wanted)
-            return decoder.logits(hidden) if decoder.head and _ends_in_logits(shape) else hidden
+        def run(hidden: Tensor, fields: Tensor) -> tuple[Tensor, Any]:
+            described, tapped = (
+                shape.batch(fields, self.cache.page_tables),
+                self.head.head.taps if self.head else (),
+            )
+            taps, states = dict.fromkeys(tapped, hidden), None
+            hidden = decoder.forward(hidden, described, self.cache.layers, added, wanted, taps=taps)
+            if tapped:
+                parts = [taps[index] if index < len(decoder.blocks) else hidden for index in tapped]
+                states = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+            return decoder.logits(hidden) if decoder.head and _ends_in_logits(shape) else hidden, states
 
-        if shape.graphed and self._graphs is not None:
-            return self._graphs.run(shape, run, (hidden, fields))
-        return run(hidden, fields)
+        return self._replay(shape, run, (hidden, fields)) if shape.graphed else run(hidden, fields)
+
+    def _replay(self, key: Hashable, function: Callable[..., Any], inputs: tuple[Tensor, ...]) -> Any:
+        return function(*inputs) if self._graphs is None else self._graphs.run(key, function, inputs)
 
     def _shape(self, runs: list[Run], decoder: int, may_graph: bool) -> Shape:
         rows, whole = runs[-1].first_row + runs[-1].rows, self.cache.page_tables.shape[2]
@@ -240,6 +273,8 @@ class Runner:
             hidden = decoder.forward(hidden, described, self.cache.layers, only=decoder.distinct_blocks())
             if decoder.head:
                 self.sampler.warm_up(decoder.logits(hidden)[:1])
+            if self.head and not two_way:
+                self.head.warm_up(Shape(rows, 24, not is_batch, long_runs=long_runs), fields)
 
     def _meet_graphs(self) -> None:
         whole = self.cache.page_tables.shape[2]
@@ -252,9 +287,11 @@ class Runner:
             occurs = rows <= self.ops.short_run if one_run else min(rows, self.plan.max_running) > 1
             # The reference operations gather each row's whole table, so their largest batches go without.
             if occurs and (rows * width <= 8 * whole or not self.ops.reads_whole_page_table):
-                result = self._on_every_rank(
+                result, _ = self._on_every_rank(
                     "_step", Shape(rows, width, one_run, decoder, True), *self._padding(rows)
                 )
+                if self.head:
+                    self.head.warm_up(Shape(rows, width, one_run, decoder, True), self._padding(rows)[1])
         self.sampler.warm_up(result)
         for tiles in range(
             self.family.vision.graph_tiles if self.family.vision and self.plan.graphs_tower else 0

@@ -56,6 +56,10 @@ class StepOutput:
             if row == 0 or sequence is not self.sequences[row - 1]
         ]
 
+    def tokens(self) -> list[int]:
+        self._wait()
+        return self._on_host[0].tolist()
+
     def _wait(self) -> None:
         if self._arrival:
             self._arrival.synchronize()
@@ -83,11 +87,13 @@ class Sampler:
         _apply_penalties(logits, rows, ops)
         if any(sequence.grammar for sequence in sequences):
             _apply_grammars(logits, rows, ops)
-        tokens = ops.sample(logits, ops.write(_settings(rows)))
+        tokens = ops.sample(
+            logits, ops.write(draw_settings([(row.sequence, len(row.taken)) for row in rows]))
+        )
         for row, trace in traces.items():
             tokens[row] = trace.forced[sequences[row].generated]
         on_device, scores = [tokens], []
-        if any(row.taken for row in rows):
+        if len(rows) > len(set(sequences)):
             on_device.append(ops.accept(tokens, ops.write(np.array([row.draft for row in rows], np.int32))))
         if logprobs is not None:
             found = logprobs.gather(1, tokens.long().clamp(min=0)[:, None]), *logprobs.topk(max(wanted))
@@ -112,7 +118,11 @@ def _rows(sequences: list[Sequence]) -> list[_Row]:
     """A sequence with a draft has consecutive rows."""
     drafts = ((each, each.in_flight[-1] if each.in_flight else [], rows) for each, rows in groupby(sequences))
     return [
-        _Row(sequence, draft[:at], draft[at] if at < len(draft) else NO_DRAFT)
+        _Row(
+            sequence,
+            [token for token in draft[:at] if token >= 0],
+            draft[at] if at < len(draft) else NO_DRAFT,
+        )
         for sequence, draft, rows in drafts
         for at, _ in enumerate(rows)
     ]
@@ -126,13 +136,14 @@ def _noise_key(seed: int, place: int) -> tuple[int, int]:
     return divmod(z ^ (z >> 31), 2**32)
 
 
-def _settings(rows: list[_Row]) -> np.ndarray:
+def draw_settings(places: list[tuple[Sequence, int]]) -> np.ndarray:
+    """For tokens that come so many after a sequence's next one."""
     values = [
-        (s.temperature, s.top_p, s.min_p, s.top_k, *_noise_key(s.seed, sequence.generated + len(taken)))
-        for sequence, taken, _ in rows
+        (s.temperature, s.top_p, s.min_p, s.top_k, *_noise_key(s.seed, sequence.generated + ahead))
+        for sequence, ahead in places
         for s in (sequence.sampling,)
     ]
-    return np.array(values, SETTINGS).view(np.int32).reshape(len(rows), -1)
+    return np.array(values, SETTINGS).view(np.int32).reshape(len(places), -1)
 
 
 def _apply_penalties(logits: Tensor, rows: list[_Row], ops: Ops) -> None:

@@ -58,7 +58,9 @@ class Chunk(NamedTuple, Generic[S]):
 class Scheduler(Generic[S]):
     """Oldest first. Steps run in order on one stream, so pages can be reused while a step is in flight."""
 
-    def __init__(self, pools: list[PagePool], page_size: int, max_running: int, chunk_rows: int) -> None:
+    def __init__(
+        self, pools: list[PagePool], page_size: int, max_running: int, chunk_rows: int, lookahead: int = 0
+    ) -> None:
         self.pools = pools
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
@@ -66,6 +68,7 @@ class Scheduler(Generic[S]):
         self._root = Prefix()
         self._page_size = page_size
         self._chunk_rows = chunk_rows
+        self._lookahead = lookahead  # places that a draft head writes past a step's rows
         self._free_tables = list(range(max_running - 1, -1, -1))
         self._running_cap: int | None = None
         self._suspects: set[S] = set()  # those in the last failed step; the cap lasts until they have ended
@@ -257,7 +260,9 @@ class Scheduler(Generic[S]):
         """
         size, short = self._page_size, []
         for pool, pages in zip(self.pools, sequence.pages, strict=True):
-            places = range(len(pages), -(-(end if pool.window else max(end, sequence.length)) // size))
+            places = range(
+                len(pages), -(-(end if pool.window else max(end, sequence.length) + self._lookahead) // size)
+            )
             if places and pool.sparse:
                 first, kept = (end - drafted - 1) // size - 1, self._snapshots(sequence)
                 short.append((pool, [at >= first or at in kept for at in places]))

@@ -27,6 +27,8 @@ _COUNTERS = {
     "prompt_tokens": ("prompt_tokens", "Prompt tokens received"),
     "cached_tokens": ("cached_tokens", "Prompt tokens that came from the prefix cache"),
     "generated_tokens": ("generated_tokens", "Tokens generated"),
+    "drafted_tokens": ("drafted_tokens", "Tokens that a draft proposed"),
+    "accepted_tokens": ("accepted_tokens", "Drafted tokens that were kept"),
     "image_cache_hits": ("image_cache_hits", "Images whose features were cached"),
     "image_cache_misses": ("image_cache_misses", "Images that ran through the vision tower"),
     "preemptions": ("preemptions", "Answers paused because the KV cache was full"),

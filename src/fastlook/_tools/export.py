@@ -15,6 +15,7 @@ from fastlook._checkpoint.weights import Weights
 from fastlook._engine.devices import choose_device, choose_dtype
 from fastlook._engine.model import load_checkpoint
 from fastlook._errors import InputError, LoadError
+from fastlook._models.drafts.mtp import MultiTokenHead
 from fastlook._models.registry import family_of
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Method, Scheme
@@ -57,7 +58,7 @@ def save_quantized(
     if experts := family.decoder.experts:
         source = StackedExperts(source, experts[0].count)
     stored = Weights(source, choose_device(device), checkpoint.dtype or torch.float32)
-    inventory = take_inventory(family, source)
+    inventory = take_inventory(family, source, MultiTokenHead.find(checkpoint, family))
     size = sum(map(math.prod, inventory.plain.values())) * stored.dtype.itemsize
     size += sum(scheme.matrix_bytes(*shape) for shape in inventory.quantized.values())
     with new_folder(out, size) as folder, memory_errors_explained():

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.weights import Weights, WeightSource
+from fastlook._models.drafts.mtp import MultiTokenHead
 from fastlook._models.family import Family
 from fastlook._models.layers.loader import Loader
 from fastlook._ops.reference import Ops
@@ -17,7 +18,7 @@ class Inventory:
     quantized: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
 
-def take_inventory(family: Family, source: WeightSource) -> Inventory:
+def take_inventory(family: Family, source: WeightSource, head: MultiTokenHead | None = None) -> Inventory:
     """Follows the loader, so a saved model quantizes just what `load(quantize=...)` would."""
     inventory = Inventory()
     shapes = _ShapesOnly(source, inventory.plain)
@@ -31,6 +32,8 @@ def take_inventory(family: Family, source: WeightSource) -> Inventory:
     ops = Ops(weights.device, weights.dtype)
     family.load_decoders(Loader(weights, ops, mark))
     family.load_encoder(weights, ops)
+    if head:  # it is kept as it is, and quantized when it is asked for
+        head.load_own(Loader(weights, ops))
     return inventory
 
 

@@ -38,7 +38,7 @@ extern "C" __global__ void rebase(Offset count, const int* moves, const int* acc
   if (i >= count) return;
   auto field = [&](int which) -> int& { return fields[which * field_stride + moves[3 * i]]; };
   const int kept = accepted[moves[3 * i + 1]];
-  if (field(TOKENS) < 0) field(TOKENS) -= kept;
+  if (field(TOKENS) < 0 && field(LENGTHS) == field(CACHED) + 1) field(TOKENS) -= kept;
   for (int which = POSITIONS; which < TABLES; which++) field(which) -= moves[3 * i + 2] - kept;
   const int place = field(LENGTHS) - 1;
   const int* page = page_tables + (Offset)field(TABLES) * table_stride + place / PAGE_SIZE;

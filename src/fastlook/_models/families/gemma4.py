@@ -123,7 +123,7 @@ class Gemma4Vision(Vision):
         return CANVAS_BYTES + self.tower.working_bytes(min(max_tokens, BUDGETS[-1]), itemsize)
 
 
-def _read_block(text: Any, layer: int, two_way: bool) -> SandwichConfig:
+def read_block(text: Any, layer: int, two_way: bool) -> SandwichConfig:
     block: Any = gemma3.read_block(text, text.layer_types[layer], text.per_layer_config[layer])
     shares = layer >= text.num_hidden_layers - text.num_kv_shared_layers
     is_sliding, activation = block.mixer.window is not None, block.ffn.activation
@@ -153,7 +153,7 @@ def family(checkpoint: Checkpoint) -> Family:
     text = checkpoint.config.get_text_config()
     vision = Gemma4Vision(checkpoint) if getattr(checkpoint.config, "vision_config", None) else None
     two_way = bool(vision and vision.two_way_rows)
-    blocks = [_read_block(text, layer, two_way) for layer in range(text.num_hidden_layers)]
+    blocks = [read_block(text, layer, two_way) for layer in range(text.num_hidden_layers)]
     width = getattr(text, "hidden_size_per_layer_input", 0)
     per_layer = (text.vocab_size_per_layer_input, width) if width else (0, 0)
     cap = text.final_logit_softcapping

@@ -43,12 +43,12 @@ class AttentionConfig:
     def bytes_read(self, tokens: int, itemsize: int) -> int:
         return min(self.window or tokens, tokens) * 2 * self.kv_heads * self.head_dim * itemsize
 
-    def projections(self, hidden: int) -> tuple[Projection, ...]:
+    def projections(self, hidden: int, inputs: int | None = None) -> tuple[Projection, ...]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {"q_proj": queries * (1 + ("g" in self.layout))}
         parts |= {f"{name}_proj": keys for name in "kv" if name in self.layout}
         return (
-            Projection(parts, hidden, self.qkv_bias, orders=self._orders(parts)),
+            Projection(parts, inputs or hidden, self.qkv_bias, orders=self._orders(parts)),
             Projection({"o_proj": hidden}, queries, self.output_bias, all_reduced=True),
         )
 
@@ -59,9 +59,11 @@ class AttentionConfig:
             for name in (("q_proj", "k_proj") if self.interleaved else ())
         }
 
-    def load(self, block: Loader, hidden: int, eps: float, group: int) -> "SelfAttention":
+    def load(
+        self, block: Loader, hidden: int, eps: float, group: int, inputs: int | None = None
+    ) -> "SelfAttention":
         loader, width = block.under("self_attn"), self.head_dim
-        qkv, output = map(loader.linear, self.projections(hidden))
+        qkv, output = map(loader.linear, self.projections(hidden, inputs))
         q_norm, k_norm = (
             loader.norm(f"{x}_norm", width, eps) if self.qk_norm and x in self.layout else None for x in "qk"
         )
@@ -82,7 +84,7 @@ class SelfAttention:
         return self.attention.qkv, self.output
 
     def __call__(
-        self, ops: Ops, hidden: Tensor, norm: Norm, table: Tensor, cache: Tensor, batch: Batch
+        self, ops: Ops, hidden: Tensor, norm: Norm | None, table: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
         """The input of `output`."""
         attention = self.attention

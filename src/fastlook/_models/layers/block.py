@@ -58,9 +58,13 @@ class Block:
         *inputs: Tensor,
     ) -> Tensor:
         """Overwrites `hidden`. Rows that are not `wanted` stop once they are in the cache."""
-        rows = [hidden, self.mixer(ops, hidden, self.norms[0], table, cache, batch), *inputs]
+        return self.finish_rows(
+            ops, [hidden, self.mixer(ops, hidden, self.norms[0], table, cache, batch), *inputs], wanted
+        )
+
+    def finish_rows(self, ops: Ops, rows: list[Tensor], wanted: Tensor | None) -> Tensor:
         if wanted is not None:
-            rows = [each[wanted] for each in rows]
+            rows[:] = [each[wanted] for each in rows]
         return self.finish(ops, rows) if len(rows[0]) else rows[0]
 
     def finish(self, ops: Ops, rows: list[Tensor]) -> Tensor:

@@ -79,7 +79,7 @@ class GatedDeltaNet:
         return tuple(filter(None, (self.inputs, self.gates, self.output)))
 
     def __call__(
-        self, ops: Ops, hidden: Tensor, norm: Norm, table: Tensor, cache: Tensor, batch: Batch
+        self, ops: Ops, hidden: Tensor, norm: Norm | None, table: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
         """The input of `output`."""
         x = ops.linear(hidden, self.inputs, LinearSpec(norm))
