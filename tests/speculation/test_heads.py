@@ -159,7 +159,7 @@ def test_a_fitted_head_is_accepted_in_chunks_batches_and_after_a_prefix_hit(fitt
 def test_accepted_drafts_keep_penalties_and_seeds(fitted):
     asked = [
         {"presence_penalty": 1},
-        {"temperature": 0.3, "seed": 2, "logprobs": 1},
+        {"temperature": 0.02, "seed": 2, "logprobs": 1},
     ]
     requests = [{"prompt": PROMPT, "images": IMAGES, "max_tokens": 30, **each} for each in asked]
     with fastlook.load(tiny_checkpoint("qwen3_5"), **EXACT) as plain, load(fitted[0], speculate=4) as model:

@@ -241,7 +241,7 @@ class CudaOps(CudaAttention):
         y = matmuls.in_fp8(matmuls.many_rows(x, gate_up, spec.norm), down, gate=spec.gate)
         return y if residual is None else residual.add_(y)
 
-    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor | None) -> Tensor:
         return self._mixtures.run(self, x, mixture, norm, residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:

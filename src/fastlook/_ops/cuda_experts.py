@@ -27,11 +27,12 @@ class Mixtures:
         self._launcher = launcher
         self._planned: dict[Mixture, _Planned] = {}
 
-    def run(self, ops: Ops, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+    def run(self, ops: Ops, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor | None) -> Tensor:
         if mixture not in self._planned:
             self._planned[mixture] = self._plan(mixture)
         layer, plan, stacks = self._planned[mixture]
-        launch, (rows, hidden), residual = self._launcher, x.shape, residual.contiguous()
+        launch, (rows, hidden) = self._launcher, x.shape
+        total = x.new_empty(x.shape) if residual is None else (residual := residual.contiguous())
         x, logits = self._route(ops, plan, x.contiguous(), mixture, norm)
         apart = None
         if layer.shared == Shared.APART:
@@ -42,8 +43,8 @@ class Mixtures:
         if rows <= plan.most_rows:
             launch(plan.rows[0], (width // 8, layer.slots, rows), x, *stacks[0], inner, logits)
             routing = logits, mixture.scales, apart
-            launch(plan.rows[1], (hidden // 16, 1, rows), inner, *stacks[1], residual, *routing)
-            return residual
+            launch(plan.rows[1], (hidden // 16, 1, rows), inner, *stacks[1], total, *routing, residual)
+            return total
 
         most_jobs = min(pairs, pairs // plan.job_rows + layer.count + 1)
         choices, order, jobs = (x.new_empty(n, dtype=torch.int32) for n in (2 * pairs, pairs, 4 * most_jobs))
@@ -54,8 +55,8 @@ class Mixtures:
         for kernel, stack, (source, features, out) in zip(plan.groups, stacks, steps, strict=True):
             launch(kernel, (-(-2 * features // kernel.threads), most_jobs), source, *stack, out, jobs, order)
         grid = rows, -(-hidden // (8 * ROUTING_THREADS))
-        launch(plan.combine, grid, results, choices, logits, apart, residual)
-        return residual
+        launch(plan.combine, grid, results, choices, logits, apart, residual, total)
+        return total
 
     def _route(self, ops: Ops, plan: Plan, x: Tensor, mixture: Mixture, norm: Norm) -> tuple[Tensor, Tensor]:
         """x after its norm, and logits in float32: rounded ones would often choose other experts."""

@@ -270,9 +270,9 @@ class Ops:
         """`spec` holds the norm and the gate of `gate_up`."""
         return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
 
-    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor | None) -> Tensor:
         """Adds to `residual`, which may be `x`, what each row's experts make of it."""
-        return one_by_one(self, x, mixture, norm, residual)
+        return one_by_one(self, x, mixture, norm, torch.zeros_like(x) if residual is None else residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""

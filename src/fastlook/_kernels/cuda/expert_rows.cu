@@ -19,7 +19,7 @@ static_assert(sizeof(Shared) == SHARED_BYTES && (!DOWN || WARPS == SLOTS), "expe
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_rows(
     const uint4* x, const Byte* routed, const Byte* shared_expert, const unsigned* routed_scales, const unsigned* shared_scales,
-    Element* out, const float* logits, const float* expert_scales, const Element* apart) {
+    Element* out, const float* logits, const float* expert_scales, const Element* apart, const Element* residual) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
@@ -57,7 +57,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
     wait_and_fetch_x();
     commit_copies();
     if (DOWN && warp == 0) {
-      total = to_float(*to);
+      if (residual) total = to_float(residual[to - out]);
       if (SHARED == SHARED_APART) total += shared.choices[TOP].weight * to_float(apart[to - out]);
     }
     await_copies<0>();

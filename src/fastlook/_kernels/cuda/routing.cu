@@ -97,12 +97,12 @@ extern "C" __global__ void __launch_bounds__(1024) group_pairs(const Choice* cho
 
 // Adds each row's results to the residual, always in the same order. A thread takes an octet.
 extern "C" __global__ void __launch_bounds__(THREADS) combine(
-    const uint4* results, const Choice* choices, const float* logits, const uint4* apart, uint4* residual) {
+    const uint4* results, const Choice* choices, const float* logits, const uint4* apart, const uint4* residual, uint4* out) {
   signal_next_kernel();
   wait_for_earlier_kernels();
   const Offset row = blockIdx.x, octet = blockIdx.y * THREADS + threadIdx.x;
   if (octet >= OCTETS) return;
-  Eight sum = Eight::of(residual[row * OCTETS + octet]);
+  Eight sum = Eight::of(residual ? residual[row * OCTETS + octet] : uint4{});
   auto add = [&](uint4 words, float weight) {
     const Eight part = Eight::of(words);
 #pragma unroll
@@ -111,5 +111,5 @@ extern "C" __global__ void __launch_bounds__(THREADS) combine(
 #pragma unroll
   for (int slot = 0; slot < SLOTS; slot++) add(results[(row * SLOTS + slot) * OCTETS + octet], choices[row * SLOTS + slot].weight);
   if (SHARED == SHARED_APART) add(apart[row * OCTETS + octet], sigmoid(logits[row * LOGITS + EXPERTS]));
-  residual[row * OCTETS + octet] = sum.packed();
+  out[row * OCTETS + octet] = sum.packed();
 }

@@ -91,9 +91,7 @@ class Experts:
         return (mixture.gate_up.nbytes + mixture.down.nbytes) // mixture.count * (mixture.count - mixture.top)
 
     def __call__(self, ops: Ops, hidden: Tensor, norm: Norm, residual: Tensor | None) -> Tensor:
-        return ops.experts(
-            hidden, self.mixture, norm, torch.zeros_like(hidden) if residual is None else residual
-        )
+        return ops.experts(hidden, self.mixture, norm, residual)
 
 
 def read_ffn(text: Any, layer: int) -> MLPConfig | ExpertsConfig:
