@@ -31,6 +31,7 @@ def load(
     speculate: int | None = None,
     tensor_parallel: int = 1,
     compile: bool = False,
+    kv_dtype: str | None = None,
 ) -> Model:
     """Loads a Hugging Face checkpoint by hub name or folder. docs/api.md describes each option."""
     limits = checked_limits(limits)
@@ -53,6 +54,7 @@ def load(
         speculate,
         tensor_parallel,
         compile,
+        kv_dtype,
     )
     config = EngineConfig(checkpoint, *options)
     if checkpoint.config.model_type == SPEECH_MODEL:

@@ -46,6 +46,10 @@ def test_every_source_compiles(card):
         for matrix, rows, epilogue, norm in PRODUCTS
     ]
     kernels += [*attention_kernels(launcher), _rotate_kernel(32, 48, 80, 128, 16, True, True)]
+    kernels += [
+        attention_kernels(launcher, is_fp8=True)[1],
+        _rotate_kernel(16, 32, 32, 128, 64, True, False, True),
+    ]
     deltas = DeltaKernels(launcher, 16, 32, 128)
     kernels += [deltas.step_kernel, deltas.scan_kernel, _add_normed_kernel(2816, True)]
     kernels += [_rows_kernel(4096, Source.NORMALIZED, card.architecture >= 89)]

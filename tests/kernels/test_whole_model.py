@@ -9,7 +9,8 @@ from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.model import load_checkpoint
 from fastlook._kernels.packing import Format
 from fastlook._models.registry import family_of
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
+from tests.support.batches import REFERENCE
+from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, opened, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
 from tests.support.tracing import trace_logits
 
@@ -39,6 +40,20 @@ def test_logits_in_float16(fast_ops, family):
         for _ in ("fresh", "from the prefix cache"):
             actual = trace_logits(model, prompt, images, forced=FORCED)
             assert (actual - expected).norm() / expected.norm() < 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", pytest.param("gemma4", marks=pytest.mark.gpu)])
+def test_fp8_keys_and_values_cost_no_more_than_on_pytorch(fast_ops, family):
+    def run(ops, **options):
+        options |= {"device": ops.device, "dtype": ops.dtype, "describe": small_enough_for_float16}
+        with load_checkpoint(opened(family), ops=lambda *_: ops, **options) as model:
+            return trace_logits(model, "Go on", forced=FORCED)
+
+    exact = run(REFERENCE)
+    loss, own_loss = (
+        (run(ops, kv_dtype="fp8") - exact).norm() for ops in (REFERENCE, fast_ops(torch.float16))
+    )
+    assert 0.6 * loss < own_loss < 1.4 * loss
 
 
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_vl", marks=pytest.mark.gpu)])

@@ -40,8 +40,8 @@ def project_qkv(ops, hidden, norm, attention, table, cache, batch):
     return ops.linear(hidden, attention.qkv, LinearSpec(norm, rotation=rotation))
 
 
-def attention_kernels(launcher):
-    paged = PagedAttention(launcher, 32, 8, 128, is_dense=True)
+def attention_kernels(launcher, is_fp8=False):
+    paged = PagedAttention(launcher, 32, 8, 128, is_dense=True, is_fp8=is_fp8)
     return [
         variant.kernel for variant in (paged._one_row, paged._any_rows, paged._short_run, paged._long_run)
     ]

@@ -52,7 +52,10 @@ class Report:
                 "weights": "random" if settings.draws_weights else "from disk",
                 "device": str(device),
                 "dtype": str(dtype).removeprefix("torch."),
-                **{key: settings.loading.get(key) for key in ("quantize", "group_size", "max_memory")},
+                **{
+                    key: settings.loading.get(key)
+                    for key in ("quantize", "group_size", "kv_dtype", "max_memory")
+                },
                 "context": context,
                 **({} if settings.loads else {"max_tokens": settings.max_tokens, "runs": settings.runs}),
             }

@@ -41,11 +41,12 @@ def evaluate(
 ) -> None:
     """Measure how far a quantized model's predictions are from the unquantized model's."""
     kind, group_size = loading.pop("quantize", None), loading.pop("group_size", None)
-    if (kind is None) == (against is None):
+    if (kind is None) == (against is None) and (kind is not None or "kv_dtype" not in loading):
         raise InputError(
-            "Give one of --quantize (int8, int4 or fp8) and --against (a saved quantized model)."
+            "Give one of --quantize (int8, int4 or fp8) and --against (a saved quantized model), "
+            "or --kv-dtype fp8 alone."
         )
-    if against is not None and group_size is not None:
+    if kind is None and group_size is not None:
         raise InputError("--group-size goes with --quantize: a saved model has its own.")
     scheme = None if kind is None else Scheme(kind, group_size)
 
@@ -55,7 +56,7 @@ def evaluate(
 
     rows = None if data is None else read_examples(data, examples, loading.get("limits"))
     original = open_checkpoint(model, **take_parts(loading))
-    quantized = scheme or open_checkpoint(against or "")
+    quantized = scheme if against is None else open_checkpoint(against)
     scores = evaluation.evaluate(
         original, quantized, rows, max_tokens=max_tokens, max_image_tokens=max_image_tokens, loading=loading
     )

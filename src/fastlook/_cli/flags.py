@@ -64,6 +64,7 @@ LOAD_FLAGS = {
     "context": Flag(int, "N", "Most tokens in a prompt and its answer. Default: the most that fit."),
     "quantize": Flag(str, "KIND", "Quantize the decoder while it loads: int8, int4 or fp8."),
     "group_size": Flag(int, "N", "Weights that share one scale when quantizing."),
+    "kv_dtype": Flag(str, "KIND", "fp8 holds keys and values in about half the bytes."),
     "max_memory": Flag(str, "SIZE", "Most device memory to use, such as 12GiB.", _read_memory),
     "adapter": Flag(str, "NAME", "A LoRA adapter to merge into the model."),
     "vision_tower": Flag(str, "NAME", "The vision tower, for a checkpoint that keeps it elsewhere."),

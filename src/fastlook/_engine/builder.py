@@ -81,7 +81,9 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     ops = (
         config.ops(device, dtype)
         if config.ops
-        else choose_ops(device, dtype, family.decoder.widths, bool(stored), config.compile)
+        else choose_ops(
+            device, dtype, family.decoder.widths, bool(stored), config.compile, bool(config.kv_dtype)
+        )
     )
     if group:
         all_allowed, overheads, kinds = zip(

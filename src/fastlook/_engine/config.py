@@ -38,6 +38,7 @@ class EngineConfig:
     speculate: int | None = None
     tensor_parallel: int = 1
     compile: bool = False
+    kv_dtype: str | None = None
 
     group: Group | None = None  # this rank's connection to the others
     describe: Callable[[Checkpoint], Family] = family_of
@@ -55,6 +56,10 @@ class EngineConfig:
             raise InputError(f"compile must be True or False, not {self.compile!r}.", "compile")
         if whole_number("tensor_parallel", self.tensor_parallel, 1) > 1 and self.compile:
             raise InputError("tensor_parallel and compile do not work together. Keep one of them.", "compile")
+        if self.kv_dtype not in (None, "fp8"):
+            raise InputError(f'kv_dtype must be "fp8" or left out, not {self.kv_dtype!r}.', "kv_dtype")
+        if self.kv_dtype and self.compile:
+            raise InputError("kv_dtype and compile do not work together. Keep one of them.", "compile")
         if not isinstance(self.draft, str | PathLike | Drafter | None):
             raise InputError(
                 f'draft must be "ngram", "int4", a hub name or a folder, not {self.draft!r}.', "draft"
@@ -68,7 +73,8 @@ class EngineConfig:
     def family(self) -> Family:
         """With one rank's share of the decoder."""
         whole = self.describe(self.checkpoint)
-        return replace(whole, decoder=whole.decoder.shard(self.tensor_parallel))
+        decoder = whole.decoder.shard(self.tensor_parallel)
+        return replace(whole, decoder=decoder.with_fp8_cache() if self.kv_dtype else decoder)
 
     @cached_property
     def scheme(self) -> Scheme | None:

@@ -26,7 +26,7 @@ from fastlook._parallel import launcher
 from fastlook._parallel.group import Group, RankFailure
 
 T = TypeVar("T")
-_SHARED_OPTIONS = ("dtype", "context", "quantize", "group_size", "max_memory", "tensor_parallel")
+_SHARED_OPTIONS = ("dtype", "context", "quantize", "group_size", "max_memory", "tensor_parallel", "kv_dtype")
 
 
 def start_ranks(config: EngineConfig, places: dict[str, Any]) -> Group:

@@ -25,11 +25,17 @@ class PagedAttention:
     """For one shape of heads. Owns the mailboxes through which a row's blocks merge their parts."""
 
     def __init__(
-        self, launcher: Launcher, heads: int, kv_heads: int, head_dim: int, is_dense: bool = False
+        self,
+        launcher: Launcher,
+        heads: int,
+        kv_heads: int,
+        head_dim: int,
+        is_dense: bool = False,
+        is_fp8: bool = False,
     ) -> None:
         """`is_dense` tells of 16-bit products around it, two of whose blocks should fit beside its own."""
         self._launcher = launcher
-        self._shape = heads, kv_heads, head_dim
+        self._shape, self._is_fp8 = (heads, kv_heads, head_dim), is_fp8
         self._any_rows = self._variant(warps=12, tiles=1)
         self._one_row = self._variant(warps=8, tiles=1, prefetch=True) if is_dense else self._any_rows
         self._short_run = self._variant(warps=6, tiles=3, prefetch=True)  # small, to fit beside the products
@@ -72,7 +78,7 @@ class PagedAttention:
 
     def _variant(self, warps: int, tiles: int, prefetch: bool = False) -> _Variant:
         card, (heads, kv_heads, head_dim) = self._launcher.card, self._shape
-        warp_bytes = 2 * 16 * (2 * head_dim + 16)
+        warp_bytes = 2 * 16 * ((head_dim + 4 if self._is_fp8 else 2 * head_dim) + 16)
         blocks_per_sm = 2 if card.shared_bytes > 128 * 1024 and head_dim <= 128 and tiles < 4 else 1
         warps = min(warps, (card.shared_bytes // blocks_per_sm - 2048) // warp_bytes)
         tiles = min(tiles, warps)
@@ -85,6 +91,7 @@ class PagedAttention:
             WARPS=warps,
             TILES=tiles,
             PREFETCH=prefetch,
+            FP8_CACHE=self._is_fp8,
             BLOCKS_PER_SM=blocks_per_sm,
             SHARED_BYTES=warps * warp_bytes,
         )

@@ -75,12 +75,19 @@ def add_normed(
 
 @cache
 def _rotate_kernel(
-    heads: int, all_heads: int, source_heads: int, head_dim: int, pairs: int, qk_norm: bool, v_norm: bool
+    heads: int,
+    all_heads: int,
+    source_heads: int,
+    head_dim: int,
+    pairs: int,
+    qk_norm: bool,
+    v_norm: bool,
+    fp8_cache: bool = False,
 ) -> Kernel:
     warp_heads = max(min(512 // head_dim, 4), -(-all_heads // 16))
     shape = {"HEADS": heads, "KV_HEADS": (all_heads - heads) // 2, "EXTRA_HEADS": source_heads - all_heads}
     shape |= {"HEAD_DIM": head_dim, "PAIRS": pairs, "WARP_HEADS": warp_heads}
-    program = Program.of("rotate.cu", **shape, QK_NORM=qk_norm, V_NORM=v_norm)
+    program = Program.of("rotate.cu", **shape, QK_NORM=qk_norm, V_NORM=v_norm, FP8_CACHE=fp8_cache)
     return Kernel(program, "rotate", 32 * -(-all_heads // warp_heads))
 
 
@@ -97,7 +104,8 @@ def rotate(
 ) -> None:
     """`out` [rows, all heads, head_dim] has `heads` queries, then keys and values. `norms` are theirs."""
     has_norms = norms[0] is not None, norms[2] is not None
-    kernel = _rotate_kernel(heads, out.shape[1], x.shape[1], x.shape[2], table.shape[1], *has_norms)
+    is_fp8 = cache is not None and cache.itemsize == 1
+    kernel = _rotate_kernel(heads, out.shape[1], x.shape[1], x.shape[2], table.shape[1], *has_norms, is_fp8)
     launcher(kernel, (len(x),), out, out.stride(0), x, x.stride(0), table, *norms, float(eps), slots, cache)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastlook._errors import InputError
 from fastlook._kernels.packing import Format
+from fastlook._models.layers.attention import AttentionConfig
 from fastlook._models.layers.block import Block, BlockConfig
 from fastlook._models.layers.cache_specs import Reach
 from fastlook._models.layers.experts import Experts, ExpertsConfig
@@ -93,6 +94,16 @@ class DecoderConfig:
             spec = block.mixer.cache
             sizes[group] += math.prod(spec.page_shape) * (spec.dtype.itemsize if spec.dtype else itemsize)
         return sizes
+
+    def with_fp8_cache(self) -> "DecoderConfig":
+        """Recurrent states stay as they are."""
+        blocks = (
+            replace(block, mixer=replace(block.mixer, fp8_cache=True))
+            if isinstance(block.mixer, AttentionConfig)
+            else block
+            for block in self.blocks
+        )
+        return replace(self, blocks=tuple(blocks))
 
     def shard(self, ranks: int) -> "DecoderConfig":
         """One rank's share is a narrower decoder."""

@@ -19,6 +19,7 @@ def choose_ops(
     widths: Sequence[int],
     quantized: bool = False,
     compile: bool = False,
+    fp8_cache: bool = False,
 ) -> Ops:
     """`widths` are the decoder's hidden size, and then those of its parts."""
     if compile:
@@ -28,7 +29,10 @@ def choose_ops(
     on_cpu = device.type == "cpu"
     if on_cpu and dtype == torch.float32 and not quantized and widths[0] < _TOY_WIDTH:
         return Ops(device, dtype)
-    if obstacle := obstacle_to_cpu_kernels() if on_cpu else _obstacle_to_kernels(device, dtype, widths):
+    obstacle = obstacle_to_cpu_kernels() if on_cpu else _obstacle_to_kernels(device, dtype, widths)
+    if on_cpu and fp8_cache:
+        obstacle = 'take kv_dtype="fp8" only on a GPU'
+    if obstacle:
         message = f"fastlook's kernels {obstacle}, so this model runs on PyTorch's own, which is slower."
         warnings.warn(message, FastlookWarning, stacklevel=4)
         return Ops(device, dtype)

@@ -21,6 +21,7 @@ from fastlook._ops.cuda_attention import CudaAttention
 from fastlook._ops.cuda_experts import Mixtures
 from fastlook._ops.cuda_matmul import Matmuls
 from fastlook._ops.experts import Mixture
+from fastlook._ops.fp8_cache import is_fp8
 from fastlook._ops.types import (
     AHEAD,
     LENGTHS,
@@ -34,6 +35,7 @@ from fastlook._ops.types import (
     LinearSpec,
     Norm,
     PostNorm,
+    Rotation,
 )
 from fastlook._quant.weight import Fp8Weight, Weight
 
@@ -146,7 +148,7 @@ class CudaOps(CudaAttention):
     def linear(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         matmuls, residual = self._matmuls, spec.residual
         if matmuls.fuses(x, linear) and (residual is None or residual.is_contiguous()):
-            if spec.rotation is None or _turns_in_tiles(spec.rotation.attention, spec.rotation.table):
+            if spec.rotation is None or _turns_in_tiles(spec.rotation):
                 return matmuls.few_rows(x, linear, spec)
             return self.epilogue(matmuls.few_rows(x, linear, LinearSpec(spec.norm)), spec)
         if spec.logits and linear.weight.format.has_slabs:
@@ -276,9 +278,11 @@ class CudaOps(CudaAttention):
         return self._taps[key]
 
 
-def _turns_in_tiles(attention: Attention, table: Tensor) -> bool:
-    """A tile holds 16 features, half a head apart. A head's norm would need all of it."""
-    return attention.q_norm is None and attention.layout == "qkv" and 2 * table.shape[1] == attention.head_dim
+def _turns_in_tiles(rotation: Rotation) -> bool:
+    """A tile holds 16 features, half a head apart. A head's norm or fp8 scale would need all of it."""
+    attention, table, cache, _ = rotation
+    needs_head = attention.q_norm is not None or is_fp8(cache)
+    return not needs_head and attention.layout == "qkv" and 2 * table.shape[1] == attention.head_dim
 
 
 def _in_whole_octets(x: Tensor) -> bool:

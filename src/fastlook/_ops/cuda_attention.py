@@ -8,10 +8,12 @@ from torch import Tensor
 
 from fastlook._kernels import flash
 from fastlook._kernels.attention import MOST_SHORT_ROWS, PagedAttention
+from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import Launcher
 from fastlook._kernels.packing import Format
+from fastlook._ops.fp8_cache import is_fp8
 from fastlook._ops.reference import Ops
-from fastlook._ops.types import Attention, Batch, Run
+from fastlook._ops.types import PAGE_SIZE, Attention, Batch, Run
 
 _WIDEST_TORCH_HEAD = 256
 
@@ -37,13 +39,13 @@ class CudaAttention(Ops):
         is_turn = (
             batch.one_run and len(queries) > MOST_SHORT_ROWS and attention.head_dim <= flash.WIDEST_WHOLE_HEAD
         )
-        if is_turn and flash.serves(self.launcher.card, attention.head_dim):
+        if is_turn and not is_fp8(cache) and flash.serves(self.launcher.card, attention.head_dim):
             flash.over_split_pages(
                 self.launcher, queries, cache, batch.lengths, batch.tables, pages, *scoring, out
             )
         else:
             fields = batch.lengths, batch.cached, batch.tables, pages
-            self._paged_for(attention)(queries, cache, *fields, *scoring, batch.one_run, out)
+            self._paged_for(attention, cache)(queries, cache, *fields, *scoring, batch.one_run, out)
 
     def attend_run(
         self,
@@ -58,17 +60,32 @@ class CudaAttention(Ops):
         leaves_window = attention.two_way == "beyond" and run.two_way > (attention.window or run.two_way)
         if leaves_window or not flash.serves(self.launcher.card, attention.head_dim):
             return super().attend_run(qkv, attention, cache, pages, run, ahead, out)
+        if is_fp8(cache):
+            cache, pages = self._widened(cache, pages, attention, run)
         queries, length = qkv[:, : attention.heads], run.cached + run.rows
         flash.over_pages(
             self.launcher, queries, cache, pages, length, attention.window, attention.scale, ahead, out
         )
         return out
 
-    def _paged_for(self, attention: Attention) -> PagedAttention:
+    def _widened(self, cache: Tensor, pages: Tensor, attention: Attention, run: Run) -> tuple[Tensor, Tensor]:
+        """A 16-bit copy of what a long run sees, and its table. Each key is then converted only once."""
+        first = max(run.cached + 1 - attention.window, 0) // PAGE_SIZE if attention.window else 0
+        end, heads, width = -(-(run.cached + run.rows) // PAGE_SIZE), attention.kv_heads, attention.head_dim
+        out, table = (
+            cache.new_empty(end - first, 2, heads, PAGE_SIZE, width, dtype=self.dtype),
+            pages.new_empty(end),
+        )
+        for_each(
+            self.launcher, "widen_pages", out.numel() // 8, cache, pages, first, heads, width, out, table
+        )
+        return out, table
+
+    def _paged_for(self, attention: Attention, cache: Tensor) -> PagedAttention:
         heads = attention.heads, attention.kv_heads, attention.head_dim
         if heads not in self._paged:
             is_dense = attention.qkv.weight.format == Format.DENSE
-            self._paged[heads] = PagedAttention(self.launcher, *heads, is_dense)
+            self._paged[heads] = PagedAttention(self.launcher, *heads, is_dense, is_fp8(cache))
         return self._paged[heads]
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from fastlook._ops import reference_attention, reference_delta, reference_sampling, types
+from fastlook._ops import fp8_cache, reference_attention, reference_delta, reference_sampling, types
 from fastlook._ops.experts import Mixture, one_by_one
 from fastlook._ops.graphs import GraphPool
 from fastlook._ops.types import (
@@ -195,7 +195,11 @@ class Ops:
                 qkv[:, part] = self.rms_norm(qkv[:, part], norm)
         self.rotate(qkv[:, : keys.stop], table)
         if cache is not None and slots is not None and attention.layout != "q":
-            cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
+            rows = qkv[:, heads:].unflatten(1, (2, -1))
+            if fp8_cache.is_fp8(cache):
+                fp8_cache.write(cache, slots, rows)
+            else:
+                cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = rows
         return qkv
 
     def _as_qkv(self, y: Tensor, attention: Attention) -> Tensor:
@@ -240,9 +244,9 @@ class Ops:
         out: Tensor,
     ) -> Tensor:
         """The result may be written in `out`."""
-        if run.cached or attention.layout == "q":
+        if run.cached or attention.layout == "q" or fp8_cache.is_fp8(cache):
             first = max(run.cached + 1 - attention.window, 0) if attention.window else 0
-            keys, values = reference_attention.gather(cache, pages, first, run.cached + run.rows)
+            keys, values = reference_attention.gather(cache, pages, first, run.cached + run.rows, qkv.dtype)
         else:
             keys, values = qkv[:, attention.heads :].chunk(2, dim=1)
         if ahead is not None:

@@ -4,12 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastlook._ops.fp8_cache import is_fp8, widened
 from fastlook._ops.types import PAGE_SIZE, Attention, Batch
 
 
-def gather(cache: Tensor, pages: Tensor, start: int, end: int) -> tuple[Tensor, Tensor]:
+def gather(cache: Tensor, pages: Tensor, start: int, end: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """One sequence's keys and values, [end - start, kv_heads, head_dim] each."""
-    held = cache.permute(0, 3, 1, 2, 4).index_select(0, pages[start // PAGE_SIZE : -(-end // PAGE_SIZE)])
+    pages = pages[start // PAGE_SIZE : -(-end // PAGE_SIZE)]
+    if is_fp8(cache):
+        held = widened(cache.index_select(0, pages), dtype).permute(0, 3, 1, 2, 4)
+    else:
+        held = cache.permute(0, 3, 1, 2, 4).index_select(0, pages)
     keys, values = held.flatten(0, 1)[start % PAGE_SIZE :][: end - start].unbind(1)
     return keys, values
 
@@ -29,7 +34,8 @@ def visible(lengths: Tensor, keys: int, attention: Attention, ahead: Tensor | No
 def paged(queries: Tensor, attention: Attention, cache: Tensor, batch: Batch) -> Tensor:
     """Each of queries [rows, heads, head_dim] against its own sequence, with no shape taken from data."""
     rows, kv_heads = queries.shape[0], cache.shape[2]
-    held = cache[batch.pages[attention.group][batch.tables[:rows]]].permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
+    held = widened(cache[batch.pages[attention.group][batch.tables[:rows]]], queries.dtype)
+    held = held.permute(2, 0, 3, 1, 4, 5).flatten(3, 4)
     seen = visible(batch.lengths[:rows], held.shape[3], attention)
     # Pages are reused unwiped, and a NaN times a weight of zero is still a NaN.
     keys, values = held.masked_fill_(~seen[:, None, :, None], 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._engine.config import EngineConfig
 from fastlook._engine.model import Model, load_checkpoint
 from fastlook._errors import InputError
 from fastlook._models.registry import family_of
@@ -37,18 +38,23 @@ class Predictions:
 @torch.inference_mode()
 def evaluate(
     original: Checkpoint,
-    quantized: Checkpoint | Scheme,
+    quantized: Checkpoint | Scheme | None,
     examples: Sequence[Example] | None,
     *,
     max_tokens: int,
     max_image_tokens: int | None = None,
     loading: Mapping[str, Any],
 ) -> Scores:
-    """`quantized` is a saved model, or a scheme to apply while loading. `loading` applies to both models."""
-    _check_comparable(original, quantized)
+    """`quantized` is a saved model, or a scheme to apply while loading.
+
+    `loading` applies to both models, but for its `kv_dtype`, which is part of what is judged.
+    """
+    if quantized is not None:
+        _check_comparable(original, quantized)
+    EngineConfig(original, kv_dtype=loading.get("kv_dtype"))  # refuses a wrong one before the slow part
     examples = examples or builtin_examples(with_images=family_of(original).vision is not None)
     with memory_errors_explained():
-        with load_checkpoint(original, **loading) as model:
+        with load_checkpoint(original, **{**loading, "kv_dtype": None}) as model:
             exchanges = answer_examples(model, original, examples, max_tokens, max_image_tokens)
             expected = predict(model, exchanges)
         if isinstance(quantized, Scheme):
@@ -56,7 +62,7 @@ def evaluate(
                 original, quantize=quantized.kind, group_size=quantized.group_size, **loading
             )
         else:
-            model = load_checkpoint(quantized, **loading)
+            model = load_checkpoint(quantized or original, **loading)
         with model:
             return compare(expected, predict(model, exchanges), exchanges)
 

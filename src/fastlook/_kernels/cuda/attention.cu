@@ -5,39 +5,26 @@
 // Each warp fetches its own pages, and a team of TILES warps reads them, one tile each.
 // Keys are the tensor cores' 16-row operand.
 //
-// Constants: HEADS, KV_HEADS, HEAD_DIM, WARPS, TILES; PREFETCH, whether second pages are brought to L2 early.
+// Constants: HEADS, KV_HEADS, HEAD_DIM, WARPS, TILES, FP8_CACHE; PREFETCH, whether second pages are brought to L2 early.
+#include <pages.cuh>
 #include <softmax_parts.cuh>
 
-constexpr int THREADS = 32 * WARPS, TEAMS = WARPS / TILES, SLICES = HEAD_DIM / 16, OCTETS = HEAD_DIM / 8, PAIRS = HEAD_DIM / 2;
+constexpr int THREADS = 32 * WARPS, TEAMS = WARPS / TILES, PAIRS = HEAD_DIM / 2;
 constexpr int COLUMNS = 8 * TILES, GROUP_HEADS = HEADS / KV_HEADS, BLOCK_HEADS = GROUP_HEADS < COLUMNS ? GROUP_HEADS : COLUMNS;
 constexpr int BLOCK_ROWS = COLUMNS / BLOCK_HEADS, HEAD_BLOCKS = ceil_div(GROUP_HEADS, COLUMNS);
-constexpr int TO_VALUES = KV_HEADS * PAGE_SIZE * HEAD_DIM;
 static_assert(WARPS % TILES == 0 && BLOCK_ROWS <= 32);
 
-typedef uint4 Page[PAGE_SIZE][OCTETS + 1];  // rows are padded against bank conflicts
 union WarpMemory {
-  struct { Page keys, values; } page;
+  Pages page;
   float sums[8][HEAD_DIM + 4];  // weighted values, then the top score and the sum of weights
 };
-static_assert(sizeof(WarpMemory) * WARPS == SHARED_BYTES, "attention.py must mirror WarpMemory");
+static_assert(sizeof(WarpMemory) == sizeof(Pages) && sizeof(Pages) * WARPS == SHARED_BYTES, "attention.py must mirror WarpMemory");
 
 INLINE void sync_team() { TILES == 1 ? __syncwarp() : __syncthreads(); }
 
-// Copies a page. Rows from `filled` on may hold NaNs, and become zeros.
-INLINE void fetch(Page& to, const Element* from, bool wanted, int filled) {
-  const unsigned lane = threadIdx.x % 32;
-  if (wanted)
-#pragma unroll
-    for (int i = 0; i < SLICES; i++) {
-      const unsigned row = 32 % OCTETS ? (i * 32 + lane) / OCTETS : i * (32 / OCTETS) + lane / OCTETS;
-      copy_async(&to[0][0] + i * 32 + lane + row, (const uint4*)from + lane + i * 32, (int)row < filled);
-    }
-  commit_copies();
-}
-
 // Blocks start at every `row_step`-th row. Those at a row that an earlier row's block serves do nothing.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
-    const Element* queries, int query_stride, int all_rows, int row_step, int max_splits, const Element* cache,
+    const Element* queries, int query_stride, int all_rows, int row_step, int max_splits, const uint4* cache,
     const int* lengths, const int* cached_lengths, const int* tables, const int* page_table, int table_stride,
     int window, float scale_log2, float4* mailboxes, Element* out) {
   DYNAMIC_SHARED(memory);
@@ -75,20 +62,20 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
   int start = block_start + team_offset, own_start = start + tile * member_gap;
   const int* pages = page_table + (Offset)table * table_stride;
   auto look_up = [&](int place) { return pages[(unsigned)min(place, longest - 1) / PAGE_SIZE]; };
-  auto locate = [&](int page) { return cache + cache_offset(page, 0, kv_head, 0, KV_HEADS, HEAD_DIM); };
+  auto locate = [&](int page) { return cache + ((Offset)page * 2 * KV_HEADS + kv_head) * PAGE_PIECES; };
   auto& own = warps[warp].page;
-  const Element* source = locate(look_up(own_start));
+  const uint4* source = locate(look_up(own_start));
   int next_page = look_up(own_start + round_gap);
   fetch(own.keys, source, own_start < longest, cached - own_start);
   fetch(own.values, source + TO_VALUES, own_start < longest, cached - own_start);
   if (PREFETCH && own_start + round_gap < longest)
-    prefetch(locate(next_page), 32 * HEAD_DIM), prefetch(locate(next_page) + TO_VALUES, 32 * HEAD_DIM);
-  const unsigned* query_row = (const unsigned*)(queries + column_offset(min(8 * (int)tile + lane / 4, columns - 1), query_stride)) + lane % 4;
+    prefetch(locate(next_page), 16 * PAGE_PIECES), prefetch(locate(next_page) + TO_VALUES, 16 * PAGE_PIECES);
+  const unsigned* query_row = (const unsigned*)(queries + column_offset(min(8 * (int)tile + lane / 4, columns - 1), query_stride)) + query_word(0, lane % 4);
   wait_for_earlier_kernels();
 
   unsigned query[2 * SLICES];
 #pragma unroll
-  for (int i = 0; i < 2 * SLICES; i++) query[i] = query_row[4 * i];
+  for (int i = 0; i < 2 * SLICES; i++) query[i] = query_row[query_word(i, 0)];
   if (own_start + PAGE_SIZE > cached && own_start < longest) {  // this step wrote to the page
     await_copies<0>();
     fetch(own.keys, source, true, longest - own_start);
@@ -105,11 +92,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
     float scores[TILES][4] = {};
     await_copies<1>();
     sync_team();
-#pragma unroll
-    for (int i = 0; i < SLICES; i++)
-#pragma unroll
-      for (int m = 0; m < TILES; m++)  // a missing page's scores are masked below
-        mma(scores[m], load_matrices<false>(&team[m].page.keys[lane % 16][2 * i + lane / 16]), query[2 * i], query[2 * i + 1]);
+    score(scores, &team->page, query);  // a missing page's are masked below
     sync_team();
     fetch(own.keys, source, own_start < longest, longest - own_start);
 
@@ -141,10 +124,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
 #pragma unroll
     for (int m = 0; m < TILES; m++) {
       if (TILES > 1 && start + m * member_gap >= longest) break;
-      const unsigned near = transpose_matrix(make_pair(scores[m][0], scores[m][1])), far = transpose_matrix(make_pair(scores[m][2], scores[m][3]));
-#pragma unroll
-      for (int i = 0; i < SLICES; i++)
-        mma(sums[i], load_matrices<true>(&team[m].page.values[lane % 8 + lane / 16 * 8][2 * i + lane / 8 % 2]), near, far);
+      add_values(sums, team[m].page.values, scores[m]);
     }
     sync_team();
     fetch(own.values, source + TO_VALUES, own_start < longest, longest - own_start);
@@ -154,7 +134,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
   for (int c = 0; c < 2; c++) {
     float* to = warps[warp].sums[lane % 4 * 2 + c];
 #pragma unroll
-    for (int i = 0; i < 2 * SLICES; i++) to[8 * i + lane / 4] = sums[i / 2][i % 2 * 2 + c];
+    for (int i = 0; i < 2 * SLICES; i++) to[sum_feature(i, lane / 4)] = sums[i / 2][i % 2 * 2 + c];
     const float all_weight = across_lanes<4>(weight[c], Sum());
     if (lane < 4) to[HEAD_DIM] = top[c], to[HEAD_DIM + 1] = all_weight;
   }

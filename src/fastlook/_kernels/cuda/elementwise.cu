@@ -1,5 +1,5 @@
 // Small kernels in which each thread does one thing. Each replaces several PyTorch launches.
-#include <common.cuh>
+#include <fp8_cache.cuh>
 
 INLINE Offset begin_thread() {
   signal_next_kernel();
@@ -122,4 +122,19 @@ extern "C" __global__ void read_through(Offset count, const uint4* data, unsigne
     mixed ^= words.x ^ words.y ^ words.z ^ words.w;
   }
   if (mixed == 0x9e3779b9) *found = mixed;
+}
+
+// Copies a sequence's fp8 pages, from its `first` on, to a cache of the model's dtype, and fills that one's table.
+extern "C" __global__ void widen_pages(Offset count, const Byte* cache, const int* pages, int first, int kv_heads, int head_dim, uint4* out, int* table) {
+  const Offset i = begin_thread();
+  if (i >= count) return;
+  const unsigned octets = PAGE_SIZE * head_dim / 8, octet = (unsigned)i % octets, head = (unsigned)i / octets, page = head / (2 * kv_heads);
+  const Byte* from = cache + fp8_offset(pages[first + page], 0, head % (2 * kv_heads), kv_heads, head_dim);
+  const uint2 codes = ((const uint2*)from)[octet];
+  const float scale = READ_GAIN * ((const float*)(from + PAGE_SIZE * head_dim))[8 * octet / head_dim];
+  Eight values = Eight::of({from_codes<0, 1>(codes.x), from_codes<2, 3>(codes.x), from_codes<0, 1>(codes.y), from_codes<2, 3>(codes.y)});
+#pragma unroll
+  for (int k = 0; k < 8; k++) values.at[k] *= scale;
+  out[i] = values.packed();
+  if (octet == 0 && head % (2 * kv_heads) == 0) table[first + page] = page;
 }

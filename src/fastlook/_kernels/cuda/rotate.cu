@@ -1,8 +1,8 @@
 // Rotary positions, with the per-head norm before them and the KV write, if there is a cache, after.
 // A row of x holds HEADS query heads, then KV_HEADS keys and KV_HEADS values. So does one of `source`, which
 // may be x, unless it has EXTRA_HEADS: more for a gate after each query, or fewer where the keys serve as values.
-// Other constants: HEAD_DIM, PAIRS (those that turn), QK_NORM, V_NORM, WARP_HEADS.
-#include <common.cuh>
+// Other constants: HEAD_DIM, PAIRS (those that turn), QK_NORM, V_NORM, WARP_HEADS, FP8_CACHE.
+#include <fp8_cache.cuh>
 
 constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64), TURNED_WORDS = PAIRS / 2;
 
@@ -10,6 +10,22 @@ constexpr int HALF = HEAD_DIM / 2, LANE_WORDS = ceil_div(HALF, 64), TURNED_WORDS
 INLINE bool turns_at(int w) { return PAIRS == HALF || w < TURNED_WORDS; }
 INLINE int first_word(int w) { return turns_at(w) ? w : TURNED_WORDS + w; }
 INLINE int second_word(int w) { return (turns_at(w) ? TURNED_WORDS : HALF / 2) + w; }
+
+// The warp writes one key or value.
+INLINE void write_in_fp8(Byte* page, int place, const unsigned (&words)[LANE_WORDS][2]) {
+  const int lane = threadIdx.x % 32;
+  unsigned largest = 0;  // compared as bits, so that a NaN wins and reaches the logits
+#pragma unroll
+  for (int i = 0; i < 2 * LANE_WORDS; i++) largest = max(largest, max(words[i / 2][i % 2] & 0x7fff, words[i / 2][i % 2] >> 16 & 0x7fff));
+  const float found = to_float(across_lanes(largest, Max())), size = found < 1e-20f ? 1e-20f : found, gain = LARGEST_CODE / size;
+#pragma unroll
+  for (int i = 0; i < 2 * LANE_WORDS; i++)
+    if (const int w = 32 * (i / 2) + lane; w < HALF / 2) {
+      const float2 pair = to_floats(words[i / 2][i % 2]);
+      ((unsigned short*)(page + place * HEAD_DIM))[i % 2 ? second_word(w) : first_word(w)] = to_code(pair.x * gain) | to_code(pair.y * gain) << 8;
+    }
+  if (lane == 0) ((float*)(page + PAGE_SIZE * HEAD_DIM))[place] = size / LARGEST_CODE;
+}
 
 extern "C" __global__ void __launch_bounds__(512) rotate(
     Element* x, Offset row_stride, const Element* source, Offset source_stride, const float4* table, const unsigned* q_norm,
@@ -59,10 +75,12 @@ extern "C" __global__ void __launch_bounds__(512) rotate(
         words_of(head)[first_word(w)] = first = make_pair(v.at[0] * t.x - v.at[2] * t.y, v.at[1] * t.z - v.at[3] * t.w);
         words_of(head)[second_word(w)] = second = make_pair(v.at[2] * t.x + v.at[0] * t.y, v.at[3] * t.z + v.at[1] * t.w);
       }
-      if (head >= HEADS && cache) {
+      if (!FP8_CACHE && head >= HEADS && cache) {
         unsigned* to = (unsigned*)(cache + cache_offset(slot / PAGE_SIZE, 0, head - HEADS, slot % PAGE_SIZE, KV_HEADS, HEAD_DIM));
         to[first_word(w)] = first, to[second_word(w)] = second;
       }
     }
+    if (FP8_CACHE && head >= HEADS)
+      write_in_fp8((Byte*)cache + fp8_offset(slot / PAGE_SIZE, 0, head - HEADS, KV_HEADS, HEAD_DIM), slot % PAGE_SIZE, loaded[h]);
   }
 }

@@ -6,11 +6,14 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from fastlook._errors import LoadError
 from fastlook._models.layers.cache_specs import CacheSpec, paged_kv
 from fastlook._models.layers.loader import Loader, Projection
 from fastlook._models.layers.rotary import RotaryConfig
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Attention, Batch, Layout, Linear, LinearSpec, Norm, Rotation, TwoWay
+
+_LARGEST_FP8_KEY_BIAS = 16  # from here on, fp8's steps are 2 or more
 
 
 @dataclass(frozen=True)
@@ -28,12 +31,13 @@ class AttentionConfig:
     layout: Layout = "qkv"
     two_way: TwoWay = None
     interleaved: bool = False  # whether neighbours turn together, rather than the two halves of a head
+    fp8_cache: bool = False
 
     sharded: ClassVar = {"heads": "{} heads", "kv_heads": "{} key-value heads"}
 
     @property
     def cache(self) -> CacheSpec:
-        return paged_kv(self.kv_heads, self.head_dim, self.window)
+        return paged_kv(self.kv_heads, self.head_dim, self.window, self.fp8_cache)
 
     @property
     def shares_cache(self) -> bool:
@@ -41,7 +45,8 @@ class AttentionConfig:
         return self.layout == "q"
 
     def bytes_read(self, tokens: int, itemsize: int) -> int:
-        return min(self.window or tokens, tokens) * 2 * self.kv_heads * self.head_dim * itemsize
+        row = self.head_dim + 4 if self.fp8_cache else self.head_dim * itemsize
+        return min(self.window or tokens, tokens) * 2 * self.kv_heads * row
 
     def projections(self, hidden: int) -> tuple[Projection, ...]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -62,6 +67,8 @@ class AttentionConfig:
     def load(self, block: Loader, hidden: int, eps: float, group: int) -> "SelfAttention":
         loader, width = block.under("self_attn"), self.head_dim
         qkv, output = map(loader.linear, self.projections(hidden))
+        if self.fp8_cache and qkv.bias is not None and "k" in self.layout and not self.qk_norm:
+            self._check_key_bias(qkv.bias)
         q_norm, k_norm = (
             loader.norm(f"{x}_norm", width, eps) if self.qk_norm and x in self.layout else None for x in "qk"
         )
@@ -70,6 +77,14 @@ class AttentionConfig:
         return SelfAttention(
             Attention(qkv, *shape, q_norm, k_norm, group, v_norm, self.layout, self.two_way), output
         )
+
+    def _check_key_bias(self, bias: Tensor) -> None:
+        keys = bias.view(-1, self.head_dim)[self.heads * (1 + ("g" in self.layout)) :][: self.kv_heads]
+        if (size := float(keys.abs().max())) > _LARGEST_FP8_KEY_BIAS:
+            raise LoadError(
+                f"This model's keys have biases as large as {size:.0f}, beside which fp8 would round away "
+                "what tells them apart. Leave kv_dtype out."
+            )
 
 
 @dataclass(frozen=True, eq=False)

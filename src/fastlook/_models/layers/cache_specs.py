@@ -18,7 +18,9 @@ class CacheSpec(NamedTuple):
     dtype: torch.dtype | None = None  # if it is not the model's
 
 
-def paged_kv(heads: int, head_dim: int, window: int | None) -> CacheSpec:
+def paged_kv(heads: int, head_dim: int, window: int | None, in_fp8: bool = False) -> CacheSpec:
+    if in_fp8:  # see `_ops.fp8_cache`
+        return CacheSpec(Reach(window), (2, heads, PAGE_SIZE * (head_dim + 4)), torch.uint8)
     return CacheSpec(Reach(window), (2, heads, PAGE_SIZE, head_dim))
 
 
