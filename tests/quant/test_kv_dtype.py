@@ -23,8 +23,7 @@ def test_logits_stay_close_and_the_prefix_cache_changes_nothing(family):
     with fastlook.load(folder, kv_dtype="fp8", **SMALL) as model:
         fresh, again = (trace_logits(model, PROMPT, forced=FORCED) for _ in range(2))
         assert model.generate(PROMPT, max_tokens=1).cached_tokens
-    print((fresh - expected).norm() / expected.norm(), (fresh - again).norm() / expected.norm())
-    assert 0.002 < (fresh - expected).norm() / expected.norm() < 0.15
+    assert 0.002 < (fresh - expected).norm() / expected.norm() < 0.08
     torch.testing.assert_close(again, fresh, atol=1e-3, rtol=0)
 
 
