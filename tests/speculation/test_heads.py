@@ -259,3 +259,14 @@ def test_on_a_gpu_a_fitted_head_is_accepted(fitted):
     with load(fitted[0], speculate=1, device="cuda", dtype="float16") as model:
         answer = model.generate(PROMPT, IMAGES, max_tokens=20)
     assert answer.token_ids == fitted[1][:20] and answer.acceptance_rate > 0.9
+
+
+@pytest.mark.parametrize(("kind", "family"), [KINDS[0], KINDS[3], KINDS[5]])
+def test_heads_go_with_fp8_keys_and_quantized_weights(kind, family):
+    options, request = {"kv_dtype": "fp8", "quantize": "int8"}, {"prompt": PROMPT, "max_tokens": 6}
+    with (
+        fastlook.load(tiny_checkpoint(family), **EXACT | options) as plain,
+        load(head_of(kind, family), **options) as model,
+    ):
+        assert model.generate(**request).token_ids == plain.generate(**request).token_ids
+        assert model.stats().drafted_tokens

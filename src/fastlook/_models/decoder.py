@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fastlook._errors import InputError
 from fastlook._kernels.packing import Format
+from fastlook._models.layers.attention import AttentionConfig
 from fastlook._models.layers.block import Block, BlockConfig
 from fastlook._models.layers.cache_specs import CacheSpec, Reach
 from fastlook._models.layers.experts import Experts, ExpertsConfig
@@ -99,6 +100,16 @@ class DecoderConfig:
                 spec.dtype.itemsize if spec.dtype else itemsize
             )
         return sizes
+
+    def with_fp8_cache(self) -> "DecoderConfig":
+        """Recurrent states stay as they are."""
+        blocks = (
+            replace(block, mixer=replace(block.mixer, fp8_cache=True))
+            if isinstance(block.mixer, AttentionConfig)
+            else block
+            for block in self.blocks
+        )
+        return replace(self, blocks=tuple(blocks))
 
     def shard(self, ranks: int) -> "DecoderConfig":
         """One rank's share is a narrower decoder."""

@@ -29,6 +29,8 @@ class AssistantHead(DraftHead):
         config = DecoderConfig(
             text.vocab_size, text.hidden_size, blocks, text.rms_norm_eps, model.max_positions
         )
+        if any(spec.dtype for spec in model.caches):
+            config = config.with_fp8_cache()
         super().__init__(name, source, replace(config, tied_head=own.tie_word_embeddings), family)
         self.taps = (len(model.blocks),)
         self._clusters = (
@@ -36,7 +38,9 @@ class AssistantHead(DraftHead):
         )
         self._require("a hidden size of", own.backbone_hidden_size, model.hidden_size)
         self._require("a vocabulary of", text.vocab_size, model.vocab_size)
-        shapes = (sorted({block.mixer.cache.page_shape for block in each}) for each in (blocks, model.blocks))
+        shapes = (
+            sorted({block.mixer.cache.page_shape for block in each}) for each in (config.blocks, model.blocks)
+        )
         self._require("pages of keys shaped", *shapes)
         owners = {block.mixer.cache.reach: index for index, block in enumerate(model.blocks)}
         self._require(
