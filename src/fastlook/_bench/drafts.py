@@ -10,8 +10,8 @@ from fastlook._bench.workload import GREEDY
 def drafting_figures(meter: Meter) -> dict[str, Any]:
     """A cycle drafts as many tokens as it may, and verifies them."""
     model = meter.model
-    speculator, before = model._worker.engine.speculator, model.stats()
-    assert speculator
+    engine, before = model._worker.engine, model.stats()
+    assert engine and (speculator := engine.speculator)
     speculator.adapts, cycles = False, []
     for _ in range(meter.runs + 1):  # the first is a warm-up
         accepted = model.stats().accepted_tokens

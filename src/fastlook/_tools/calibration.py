@@ -100,7 +100,7 @@ class _WatchingOps(Ops):
             self._watch(x, linear)
         return super().matmul(x, linear)
 
-    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor | None) -> Tensor:
         """An expert gets few rows, so all take the whole layer's inputs for their gate and up matrices."""
         if self.watching:
             self._watch(self.rms_norm(x, norm), mixture.gate_up)
