@@ -32,6 +32,7 @@ def load(
     speculate: int | None = None,
     tensor_parallel: int = 1,
     compile: bool = False,
+    kv_dtype: str | None = None,
     adapters: Mapping[str, str | PathLike[str]] | None = None,
 ) -> Model:
     """Loads a Hugging Face checkpoint by hub name or folder. docs/api.md describes each option."""
@@ -55,6 +56,7 @@ def load(
         speculate,
         tensor_parallel,
         compile,
+        kv_dtype,
     )
     config = EngineConfig(checkpoint, *options, adapters=adapters)
     if checkpoint.config.model_type == SPEECH_MODEL:

@@ -30,7 +30,7 @@ def parsed(*arguments):
 
 @pytest.mark.parametrize("command", ["ask", "chat", "batch"])
 def test_every_library_option_is_a_flag(command):
-    loading = set(inspect.signature(fastlook.load).parameters) - {"limits"}
+    loading = set(inspect.signature(fastlook.load).parameters) - {"limits", "adapters"}  # only serve chooses
     limits = {field.name for field in dataclasses.fields(fastlook.Limits)}
     parameters = typer.main.get_command(app).commands[command].params
     flags = {flag for parameter in parameters for flag in parameter.opts}

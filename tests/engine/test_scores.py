@@ -61,14 +61,13 @@ def test_scores_take_one_prefill_and_one_step(family):
 )
 def test_scores_where_candidates_cannot_all_run_at_once(family, options):
     expected = [expected_score(family, QUESTION, None, encode(family, text)) for text in CANDIDATES]
-    is_sharded = "tensor_parallel" in options
-    with (
-        fastlook.load(tiny_checkpoint(family), device="cpu", dtype="float32", **options)
-        if is_sharded
-        else load(family, **options) as model
-    ):
-        with model.stream("Something else", max_tokens=30, ignore_eos=True):
-            assert model.score(QUESTION, candidates=CANDIDATES) == pytest.approx(expected, abs=1e-3)
+    model = (
+        load(family, **options)
+        if "max_running" in options
+        else fastlook.load(tiny_checkpoint(family), device="cpu", dtype="float32", **options)
+    )
+    with model, model.stream("Something else", max_tokens=30, ignore_eos=True, skip_special_tokens=False):
+        assert model.score(QUESTION, candidates=CANDIDATES) == pytest.approx(expected, abs=1e-3)
 
 
 def test_labels_count_their_spellings_and_their_ending():

@@ -8,6 +8,7 @@ import torch
 import fastlook
 from fastlook import InputError, LoadError
 from fastlook._engine.streams import final_answer
+from tests.speculation.heads import KINDS, head_of
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import VISION_FAMILIES, tiny_checkpoint, tiny_tokenizer
 from tests.support.oracle import random_image, reference_inputs, reference_logits, with_forced
@@ -56,7 +57,7 @@ def test_a_mixed_batch_matches_peft_and_caches_stay_apart(family, options, tmp_p
             for name, (stream, trace) in started.items():
                 assert (final_answer(stream).cached_tokens > 0) == is_again
                 assert (torch.stack(trace.logits) - expected[name]).abs().max() < 1e-3
-        with pytest.raises(InputError, match="no adapter 'other'. These are loaded: wide, narrow"):
+        with pytest.raises(InputError, match=r"no adapter 'other'\. These are loaded: wide, narrow"):
             model.generate("Hi", adapter="other")
 
 
@@ -94,3 +95,18 @@ def test_other_refusals(tmp_path):
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(LoadError, match="chat template of its own"):
         fastlook.load(tiny_checkpoint("llama"), adapters={"a": tmp_path})
+
+
+def test_a_draft_head_changes_neither_an_adapters_answer_nor_its_scores(tmp_path):
+    head = head_of(*KINDS[0])
+    save_adapter(KINDS[0][1], tmp_path)
+
+    def results(**options):
+        with fastlook.load(**options, device="cpu", dtype="float32", adapters={"a": tmp_path}) as model:
+            answer = model.generate(QUESTION, adapter="a", max_tokens=12, ignore_eos=True, prompt_logprobs=0)
+            scores = model.score(QUESTION, candidates=["a cat", "the dog"], adapter="a")
+            return answer, [*scores, *(token.logprob for token in answer.prompt_logprobs[1:])]
+
+    (drafted, scores), (plain, expected) = results(**head.options), results(model=head.options["model"])
+    assert (drafted.token_ids, drafted.acceptance_rate is None) == (plain.token_ids, False)
+    assert scores == pytest.approx(expected, abs=1e-3)

@@ -7,7 +7,8 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import reference_model
 
 # Every projection of the decoder, and none of a tower, whose layers lie under an encoder or are blocks.
-DECODER = r"(?!.*(vision|visual|audio|router|\.experts)).*(layers\.\d+\..*_proj(_\w+)?|per_layer_(input_gate|projection|model_projection))"
+DECODER = r"(?!.*(vision|visual|audio|router|\.experts)).*"
+DECODER += r"(layers\.\d+\..*_proj(_\w+)?|per_layer_(input_gate|projection|model_projection))"
 
 
 def save_adapter(family, folder, seed=0, **settings):

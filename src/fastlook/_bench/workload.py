@@ -16,8 +16,8 @@ from fastlook._engine.options import Options
 QUESTION = "Describe this picture in detail and say where it is."
 FOLLOW_UP = "Now list the main colors that you can see, from the most common to the least and explain."
 
-_NOUNS = """bird boat book bridge car cat chair coffee dog flower house lamp map phone receipt report shoe street
-    train tree""".split()  # noqa: SIM905
+_NOUNS = """bird boat book bridge car cat chair coffee dog flower house lamp map phone receipt report shoe
+    street train tree""".split()  # noqa: SIM905
 
 _OBJECT = {
     "type": "object",

@@ -171,7 +171,7 @@ class Model(BaseModel):
         dimensions: int | None = None,
         **options: Unpack[Options],
     ) -> np.ndarray:
-        """A float32 vector for a text, a picture, a dict with both or messages, or a row for each of a list."""
+        """A float32 vector of a text, a picture, a dict of both or messages. A list gets a row for each."""
         is_one = not isinstance(inputs, list | tuple) or is_conversation(inputs)
         if not (items := [inputs] if is_one else inputs):
             raise InputError("inputs is empty. Give at least one text or picture.", "inputs")
@@ -338,8 +338,9 @@ class Model(BaseModel):
     def _check_known(self, token: int) -> None:
         """Some tokenizers have more tokens than their model, and a kernel would read past its table."""
         if token >= self._vocab_size:
+            name = self._token_name(token) or token
             raise InputError(
-                f"The prompt has {self._token_name(token) or token!r}, a token of the tokenizer that {self.name} "
+                f"The prompt has {name!r}, a token of the tokenizer that {self.name} "
                 "has no embedding for. Remove it.",
                 "prompt",
             )

@@ -124,7 +124,7 @@ class Scorer:
         return plan
 
     def labels(self, given: object, prefilled: bool) -> Plan:
-        """A label's share of the answers that are one of the labels, perhaps with a full stop, and no more."""
+        """Each one's share of the answers that are a label, perhaps with a full stop, and no more."""
         labels = checked_texts("labels", given)
         bare = [label.strip() for label in labels]
         if not all(bare) or len(taken := set(bare)) < len(bare):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from fastlook._ops import reference_attention, reference_delta, reference_sampling, types
+from fastlook._ops import fp8_cache, reference_attention, reference_delta, reference_sampling, types
 from fastlook._ops.experts import Mixture, one_by_one
 from fastlook._ops.graphs import GraphPool
 from fastlook._ops.types import (
@@ -182,7 +182,7 @@ class Ops:
         Each of `moves` is a row of the batch, where its sequence starts in `accepted`, and its drafts' count.
         """
         (rows, first, drafted), tokens = moves.T, batch.fields[types.TOKENS]
-        tokens[rows] -= (tokens[rows] < 0) * accepted[first]
+        tokens[rows] -= ((tokens < 0) & (batch.lengths == batch.cached + 1))[rows] * accepted[first]
         batch.fields[types.POSITIONS.start : types.TABLES, rows] -= drafted - accepted[first]
         place = batch.lengths[rows] - 1
         pages = batch.page_tables[:, batch.tables[rows], place // PAGE_SIZE]
@@ -210,7 +210,11 @@ class Ops:
                 qkv[:, part] = self.rms_norm(qkv[:, part], norm)
         self.rotate(qkv[:, : keys.stop], table)
         if cache is not None and slots is not None and attention.layout != "q":
-            cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = qkv[:, heads:].unflatten(1, (2, -1))
+            rows = qkv[:, heads:].unflatten(1, (2, -1))
+            if fp8_cache.is_fp8(cache):
+                fp8_cache.write(cache, slots, rows)
+            else:
+                cache[slots // PAGE_SIZE, :, :, slots % PAGE_SIZE] = rows
         return qkv
 
     def _as_qkv(self, y: Tensor, attention: Attention) -> Tensor:
@@ -255,9 +259,9 @@ class Ops:
         out: Tensor,
     ) -> Tensor:
         """The result may be written in `out`."""
-        if run.cached or attention.layout == "q":
+        if run.cached or attention.layout == "q" or fp8_cache.is_fp8(cache):
             first = max(run.cached + 1 - attention.window, 0) if attention.window else 0
-            keys, values = reference_attention.gather(cache, pages, first, run.cached + run.rows)
+            keys, values = reference_attention.gather(cache, pages, first, run.cached + run.rows, qkv.dtype)
         else:
             keys, values = qkv[:, attention.heads :].chunk(2, dim=1)
         if ahead is not None:
@@ -285,9 +289,9 @@ class Ops:
         """`spec` holds the norm and the gate of `gate_up`."""
         return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
 
-    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor | None) -> Tensor:
         """Adds to `residual`, which may be `x`, what each row's experts make of it."""
-        return one_by_one(self, x, mixture, norm, residual)
+        return one_by_one(self, x, mixture, norm, torch.zeros_like(x) if residual is None else residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""

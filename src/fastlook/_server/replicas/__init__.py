@@ -38,6 +38,10 @@ def deployed(
         for name in CHECKPOINT_OPTIONS
         if name in loading and os.path.lexists(loading[name])
     }
+    loading["adapters"] = {
+        name: os.path.realpath(place) if os.path.lexists(place) else place
+        for name, place in loading.get("adapters", {}).items()
+    }
     with connected(address, (count or 1) * ranks):
         import ray
 
