@@ -38,6 +38,7 @@ def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
         "--http",
         "--requests",
         3,
+        *("--labels", 3, "--adapters", 2),
         "--pages",
         3,
         "--profile",
@@ -46,8 +47,8 @@ def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
     with torch.compiler.set_stance("force_eager"):  # the static cache runs; a minute of compiling does not
         printed = bench("--preset", tiny, "--json", "--peer", "transformers", *extras)
     result = json.loads(printed.out)
-    rates = [f"{kind}decode_tok_s" for kind in ("", "sampled_", "schema_", "http_")]
-    times = ["ttft_ms", "followup_ttft_ms", "http_ttft_ms", "startup_s", "load_s"]
+    rates = [f"{kind}decode_tok_s" for kind in ("", "sampled_", "schema_", "http_", "adapter_")]
+    times = ["ttft_ms", "labels_ms", "followup_ttft_ms", "http_ttft_ms", "startup_s", "load_s"]
     assert all(
         result[key] > 0 for key in [*rates, *times, "images_per_s", "ocr_pages_per_s", "peak_memory_gib"]
     )

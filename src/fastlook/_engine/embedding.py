@@ -60,6 +60,7 @@ class Embedder:
         if not item and images is None and "videos" not in given:
             raise InputError("An input is empty. Give it some text or a picture.", "inputs")
         instruction = checked_text(instruction or "", "instruction")
+        prompt: Any
         if self._own_pooling and not self._sees and isinstance(item, str):  # such a model has no chat
             prompt, given["raw"] = self._prompts.as_text(instruction + item), True
         else:

@@ -141,7 +141,8 @@ def plan_embeddings(fields: dict[str, Any], model: "Model", settings: Settings) 
 
     numbers = Numbers("embedding", settings.served_name or model.name, body)
     own = {"instruction": request.instruction, "dimensions": request.dimensions}
-    prompts, field = request.input or [transcript.messages], "input" if request.input else "messages"
+    prompts: Sequence[Any] = [transcript.messages] if chat.messages else request.input
+    field = "messages" if chat.messages else "input"
     return _completion(prompts, own, chat, transcript, numbers, model, settings, field)
 
 
