@@ -5,8 +5,9 @@ import time
 import weakref
 from collections import abc
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack
 
 import torch
@@ -16,16 +17,18 @@ from fastlook._engine.answer import Answer, Stats
 from fastlook._engine.builder import build_engine, explaining_memory
 from fastlook._engine.config import EngineConfig
 from fastlook._engine.failures import out_of_memory
+from fastlook._engine.held_pictures import HeldPictures
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
 from fastlook._engine.reply import plan_reply
 from fastlook._engine.request import Outcome, Request
-from fastlook._engine.settings import Settings, read_settings
+from fastlook._engine.settings import Settings, read_settings, whole_number
+from fastlook._engine.siblings import Siblings
 from fastlook._engine.streams import Action, AsyncStream, Send, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, GenerationError, InputError
 from fastlook._limits import Limits
-from fastlook._media.reader import ImageSource, snapshot
+from fastlook._media.reader import ImageSource, bytes_in, snapshot
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
@@ -38,6 +41,8 @@ from fastlook._runtime.sequence import Sequence, Trace
 PromptInput = str | abc.Sequence[Mapping[str, Any]]
 Images = ImageSource | abc.Sequence[ImageSource] | None
 _CLIPS_AT_ONCE = 8
+_MOST_ANSWERS = 1024
+_WITH_MEDIA = "prompt", "images", "videos"
 
 
 class BaseModel:
@@ -95,6 +100,8 @@ class Model(BaseModel):
         self._window = self._runner.plan.max_running + 16
         self._backlog = 0  # see `outcomes_in_order`
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
+        is_reread = config.draft not in (None, "ngram")  # a draft model sizes pictures in its own way
+        self._pictures = HeldPictures(None if is_reread else family.vision)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
 
@@ -123,6 +130,22 @@ class Model(BaseModel):
     def astream(self, prompt: PromptInput, images: Images = None, **options: Unpack[Options]) -> AsyncStream:
         """`stream` for asyncio."""
         return AsyncStream(self._starter(prompt, images, options, streams=True))
+
+    def generate_n(
+        self, n: int, prompt: PromptInput, images: Images = None, **options: Unpack[Options]
+    ) -> list[Answer]:
+        """`n` answers that share one reading of the prompt. Answer i uses `seed + i`."""
+        n, seed, siblings = whole_number("n", n, 1, _MOST_ANSWERS), options.get("seed"), Siblings()
+        with ExitStack() as stack:
+            streams = []
+            for index in range(n):
+                own = (
+                    options if seed is None or not index else {**options, "seed": (int(seed) + index) % 2**64}
+                )
+                streams.append(
+                    stack.enter_context(Stream(self._starter(prompt, images, own, siblings=siblings)))
+                )
+            return list(map(final_answer, streams))
 
     def generate_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Answer]:
         """Runs dicts of `generate`'s arguments together. The first error is raised, and stops the rest."""
@@ -160,7 +183,10 @@ class Model(BaseModel):
         # They begin later, and by then an iterator may have refilled its dict, its messages and its images.
         copy = dict if isinstance(requests, list | tuple) else self._snapshot
         copies = (copy(request) if isinstance(request, Mapping) else request for request in requests)
-        return outcomes_in_order(copies, self._begin, self._window, self._weigh, self._backlog)
+        size_of = _bytes_of if copy is not dict else lambda _: 0  # a list's pictures are held anyway
+        return outcomes_in_order(
+            copies, self._begin, self._window, self._weigh, self._backlog, self._pictures.is_full, size_of
+        )
 
     def _weigh(self, request: object) -> int:
         """A request holds its decoded frames while it waits, so few with clips are begun at once."""
@@ -171,7 +197,7 @@ class Model(BaseModel):
 
     def _snapshot(self, request: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: snapshot(value, self.limits) if name in ("prompt", "images", "videos") else value
+            name: snapshot(value, self.limits) if name in _WITH_MEDIA else value
             for name, value in request.items()
         }
 
@@ -181,6 +207,16 @@ class Model(BaseModel):
         options = dict(request)
         return Stream(self._starter(options.pop("prompt"), options.pop("images", None), options))
 
+    def _astream(
+        self,
+        prompt: PromptInput,
+        images: Images,
+        options: Mapping[str, Any],
+        streams: bool,
+        siblings: Siblings,
+    ) -> AsyncStream:
+        return AsyncStream(self._starter(prompt, images, options, streams, siblings=siblings))
+
     def _starter(
         self,
         prompt: PromptInput,
@@ -188,13 +224,14 @@ class Model(BaseModel):
         options: Mapping[str, Any],
         streams: bool = False,
         trace: Trace | None = None,
+        siblings: Siblings | None = None,
     ) -> Start:
-        started = time.perf_counter()
+        started, shared = time.perf_counter(), siblings or Siblings()
 
         def start(send: Send) -> tuple[Action, Action]:
             self._worker.check_open()
             settings = read_settings(options, self._defaults, self._vocab_size)
-            built = self._build(prompt, images, options, settings)
+            built = shared.prompt or self._pictures.shrink(self._build(prompt, images, options, settings))
             reply = plan_reply(
                 built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
             )
@@ -209,10 +246,19 @@ class Model(BaseModel):
             )
             self._check_known(max(built.text_ids(), default=0))
             request = Request(sequence, reply, self._vocabulary, started, send, streams)
-            # These hold the model for as long as the stream lives.
-            return lambda: self._worker.submit(request), lambda: self._worker.cancel(request)
+            shared.prompt, shared.last, sequence.follows = built, sequence, shared.last
+            return partial(self._submit, request), partial(self._cancel, weakref.ref(request))
 
         return start
+
+    def _submit(self, request: Request) -> None:
+        self._worker.submit(request)
+        self._pictures.add(request.sequence)
+
+    def _cancel(self, reference: "weakref.ref[Request]") -> None:
+        """Through this a stream holds its model, but not the pictures of a finished request."""
+        if request := reference():
+            self._worker.cancel(request)
 
     def _build(
         self, prompt: PromptInput, images: Images, options: Mapping[str, Any], settings: Settings
@@ -244,6 +290,10 @@ class Model(BaseModel):
                 "has no embedding for. Remove it.",
                 "prompt",
             )
+
+
+def _bytes_of(request: object) -> int:
+    return bytes_in(list(map(request.get, _WITH_MEDIA))) if isinstance(request, Mapping) else 0
 
 
 def load_checkpoint(checkpoint: Checkpoint, limits: Limits | None = None, **options: Any) -> Model:

@@ -104,6 +104,17 @@ def snapshot(value: Any, limits: Limits) -> Any:
     return value
 
 
+def bytes_in(value: Any) -> int:
+    """The memory that a `snapshot` holds."""
+    if isinstance(value, Image.Image):
+        return 4 * value.width * value.height
+    if isinstance(value, io.BytesIO):
+        return len(value.getvalue())
+    if isinstance(value, Mapping | list | tuple):
+        return sum(map(bytes_in, value.values() if isinstance(value, Mapping) else value))
+    return len(value) if isinstance(value, bytes | str) else 0
+
+
 def _failing(error: InputError) -> Callable[[], NoReturn]:
     """The error belongs to one request, and is raised when that one reads its image."""
 

@@ -70,6 +70,10 @@ class Vision(ABC):
         """
         return plain_positions(length)
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: Any) -> Tensor:
+        """The encoder's first step. Given the result in place of the picture, it makes the same features."""
+        return pixels
+
     @abstractmethod
     def load(self, weights: Weights, ops: Ops) -> Encoder:
         """Reads the tower and projector from the checkpoint's root."""

@@ -28,6 +28,8 @@ from fastlook._ops.types import (
 from fastlook._parallel.group import Group
 from fastlook._quant.weight import Weight
 
+_WHOLE_IMAGE_BYTES, _STRIP_ROWS = 2**24, 64
+
 
 class Ops:
     """Operations are cut where the fast kernels fuse. A subclass overrides those that it does faster."""
@@ -295,8 +297,16 @@ class Ops:
 
     def resize(self, pixels: Tensor, width: int, height: int, kind: Filter) -> Tensor:
         """Pillow's resize of uint8 [height, width, 3], bit for bit. The result is on the device."""
-        image = Image.fromarray(pixels.cpu().numpy())
-        return self.upload(np.asarray(image.resize((width, height), Image.Resampling[kind.upper()])))
+        array, resampling = pixels.cpu().numpy(), Image.Resampling[kind.upper()]
+        if array.nbytes > _WHOLE_IMAGE_BYTES and width < array.shape[1] and len(array) <= 100 * width:
+            # Pillow narrows such an image first. Doing that in strips spares its copy of the whole.
+            image = Image.new("RGB", (width, len(array)))
+            for top in range(0, len(array), _STRIP_ROWS):
+                strip = Image.fromarray(array[top : top + _STRIP_ROWS])
+                image.paste(strip.resize((width, strip.height), resampling), (0, top))
+        else:
+            image = Image.fromarray(array)
+        return self.upload(np.asarray(image.resize((width, height), resampling)))
 
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Two-way attention within each tile; [tiles, patches, heads, head_dim] each."""

@@ -27,6 +27,7 @@ class Progress:
     two_way: tuple[slice, ...] = ()  # rows that see one another, so that no chunk may end among them
     shares_prefix: bool = True
     prompt_length: int = 0
+    follows: "Progress | None" = None  # one with the same prompt, whose prefill it waits for
     # For each launched step whose tokens the host has not seen, oldest first, the draft that it verifies.
     in_flight: list[list[int]] = field(default_factory=list)
     computed: int = 0  # tokens that are cached, or will be by launched steps if every draft is accepted
@@ -211,6 +212,9 @@ class Scheduler(Generic[S]):
         if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
             return False
         sequence = self.waiting[0]
+        leader, shared = sequence.follows, (sequence.prompt_length - 1) // self._page_size
+        if leader and leader.table >= 0 and leader.published < shared:
+            return False
         found = self._find_prefix(sequence)
         if not self._is_encoded(sequence, len(found) * self._page_size):
             return False
@@ -227,7 +231,7 @@ class Scheduler(Generic[S]):
             return False
         if sequence.reused is None:
             sequence.reused = sequence.computed
-        sequence.table = self._free_tables.pop()
+        sequence.table, sequence.follows = self._free_tables.pop(), None
         self.running.append(self.waiting.popleft())
         return True
 

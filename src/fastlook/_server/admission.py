@@ -57,6 +57,9 @@ class Budget:
         self.used += change
         self._grant()
 
+    def set(self, ticket: int, amount: int) -> None:
+        self.correct(ticket, amount - self._held[ticket])
+
     def _grant(self) -> None:
         while self._waiting:
             ticket, _, amount, granted = self._waiting[0]

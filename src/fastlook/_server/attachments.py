@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from PIL import Image
 
@@ -39,6 +39,11 @@ _MOST_DECODING = 8  # pictures
 _MOST_WITH_CLIPS = 3  # requests that are being fetched and decoded; each uses every core
 
 
+class Pages(NamedTuple):
+    images: list[Picture]
+    hand_over: Callable[[int], None]  # lets go of them, given the bytes that the engine holds in their place
+
+
 class AttachmentLoader:
     """Decodes each picture once, however many answers are asked for, and says which part is at fault."""
 
@@ -59,10 +64,10 @@ class AttachmentLoader:
     @asynccontextmanager
     async def pages(
         self, attachments: Sequence[Attachment], body: Body, bounds: PixelBounds | None, place: Place
-    ) -> AsyncIterator[list[Picture]]:
+    ) -> AsyncIterator[Pages]:
         """The pictures, which like the clips' frames count against the budget until the block ends."""
         if not attachments:
-            yield []
+            yield Pages([], lambda _: None)
             return
         films = [each for each in attachments if each.is_video]
         if films and not self._model.supports_video:
@@ -114,7 +119,14 @@ class AttachmentLoader:
                     await run(build_prompt)
                     self._pixels.correct(ticket, sum(clip.kept.pixels.nbytes for clip in clips if clip.kept))
                 await turn.aclose()
-                yield [page for pages in files for page in pages]
+                images = [page for pages in files for page in pages]
+                del files, build_prompt
+
+                def hand_over(held: int) -> None:
+                    images.clear()
+                    self._pixels.set(ticket, held)
+
+                yield Pages(images, hand_over)
 
     def _open(self, read: Callable[[], bytes], bounds: PixelBounds | None) -> tuple[Document, Picture | None]:
         """The file, and its picture if it has just one."""

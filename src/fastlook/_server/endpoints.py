@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from fastlook._engine.siblings import Siblings
 from fastlook._errors import InputError
 from fastlook._server.admission import Admission
-from fastlook._server.attachments import AttachmentLoader
+from fastlook._server.attachments import AttachmentLoader, Pages
 from fastlook._server.connection import Connection, run_together
 from fastlook._server.errors import engine_stopped
 from fastlook._server.metrics import Metrics
@@ -91,7 +92,7 @@ class CompletionEndpoint(Endpoint):
         return read() if len(raw) <= _QUICK_BODY else await asyncio.to_thread(read)
 
     @asynccontextmanager
-    async def _images(self, completion: Completion, body: Body) -> AsyncIterator[Any]:
+    async def _images(self, completion: Completion, body: Body) -> AsyncIterator[Pages]:
         def place(files: list[list[Any]], clips: list[Any]) -> Callable[[], int]:
             if any(len(pages) > 1 for pages in files):
                 completion.make_room([len(pages) for pages in files])
@@ -101,22 +102,26 @@ class CompletionEndpoint(Endpoint):
             return lambda: self.served.model._count_tokens(first.prompt, images, first.options)
 
         loader = self.served.attachments
-        async with loader.pages(completion.attachments, body, completion.bounds, place) as images:
-            yield images or None
+        async with loader.pages(completion.attachments, body, completion.bounds, place) as pages:
+            yield pages
 
     async def _run(self, completion: Completion, body: Body, connection: Connection) -> list["Answer"]:
         model, choices = self.served.model, completion.choices
-        async with self._images(completion, body) as images, self.served.admission.engine(len(choices)):
+        async with self._images(completion, body) as pages, self.served.admission.engine(len(choices)):
             connection.record.queue_ms = connection.record.elapsed_ms()
-            if not completion.stream and len(choices) == 1:
-                return [await model.agenerate(choices[0].prompt, images, **choices[0].options)]
             with ExitStack() as stack:
                 streams = []
                 # One at a time, so that a refusal costs one prompt's work, and before the status says 200.
-                for choice in choices:
-                    stream = model.astream(choice.prompt, images, **choice.options)
+                for index, choice in enumerate(choices):
+                    if index % completion.answers_per_prompt == 0:
+                        siblings = Siblings()
+                    images = pages.images or None
+                    stream = model._astream(
+                        choice.prompt, images, choice.options, completion.stream, siblings
+                    )
                     streams.append(stack.enter_context(closing(stream)))
                     await stream.start()
+                pages.hand_over(siblings.held_bytes)
                 if not completion.stream:
                     return await run_together(map(_finish, streams))
                 await connection.start_events()
@@ -140,8 +145,10 @@ class TokenCountEndpoint(CompletionEndpoint):
         model, choice = self.served.model, completion.choices[0]
         if not hasattr(model, "_count_tokens"):
             raise InputError(f"{model.name} is a speech model, and has no chat to count.", "model")
-        async with self._images(completion, body) as images:
-            return await asyncio.to_thread(model._count_tokens, choice.prompt, images, choice.options)
+        async with self._images(completion, body) as pages:
+            return await asyncio.to_thread(
+                model._count_tokens, choice.prompt, pages.images or None, choice.options
+            )
 
 
 @contextmanager

@@ -76,7 +76,8 @@ class SpeechModel(FrameModel):
             "model",
         )
 
-    generate = stream = agenerate = astream = generate_many = generate_each = _refuse_to_write
+    generate = stream = agenerate = astream = _refuse_to_write
+    generate_n = generate_many = generate_each = _astream = _refuse_to_write
 
     # For the server
 

@@ -50,9 +50,12 @@ class Gemma3Vision(Vision):
     def plan(self, width: int, height: int, max_tokens: int | None, images: int) -> ImagePlan:
         return ImagePlan(self._tokens)
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
+        return ops.resize(pixels, self.tower.tile, self.tower.tile, self.pixels.filter)
+
     def load(self, weights: Weights, ops: Ops) -> Encoder:
         scope = weights.find(*TOWER_PREFIXES, holding="embeddings.patch_embedding.weight")
-        tower, tile = TileTower(self.tower, self.pixels, scope, ops), self.tower.tile
+        tower = TileTower(self.tower, self.pixels, scope, ops)
         width, eps, side = self.tower.transformer.width, self.tower.transformer.eps, round(self._tokens**0.5)
         last_norm = load_norm(scope, ops, "post_layernorm", width, eps)
         matrix = "mm_input_projection_weight"
@@ -66,7 +69,7 @@ class Gemma3Vision(Vision):
             return ops.matmul(ops.rms_norm(cells.mean((1, 3)).flatten(0, 1), norm), projection)
 
         def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
-            tiles = [ops.resize(ops.place_pixels(x), tile, tile, self.pixels.filter)[None] for x, _ in images]
+            tiles = [self.shrink(ops, ops.place_pixels(x), plan)[None] for x, plan in images]
             return [features[None] for features in (yield from tower(tiles, project))]
 
         return encode

@@ -100,15 +100,16 @@ class Gemma4Vision(Vision):
     def expand(self, plan: ImagePlan) -> Sequence[tuple[int, int]]:
         return self._borders[0], (self.image_token_id, plan.tokens), self._borders[1]
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: GridPlan) -> Tensor:
+        return ops.resize(pixels, plan.columns * self._cell, plan.rows * self._cell, self.pixels.filter)
+
     def load(self, weights: Weights, ops: Ops) -> Encoder:
-        tower, cell = self.tower.load(self.pixels, weights.under("model"), ops), self._cell
+        tower = self.tower.load(self.pixels, weights.under("model"), ops)
 
         def canvas(pixels: np.ndarray, plan: Any) -> Tensor:
             if pixels.ndim == 4:
                 return ops.upload(pixels[0])
-            return ops.resize(
-                ops.place_pixels(pixels), plan.columns * cell, plan.rows * cell, self.pixels.filter
-            )
+            return self.shrink(ops, ops.place_pixels(pixels), plan)
 
         def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
             features = yield from tower([canvas(*image) for image in images])

@@ -94,6 +94,9 @@ class LlavaVision(Vision):
         resized = ops.resize(middle, side * width // short, side * height // short, self.pixels.filter)
         return centre_of(resized, tile, tile)[None]
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
+        return self.tiles(ops, pixels, plan)
+
     def load_arrangement(self, weights: Weights, ops: Ops) -> Callable[[Tensor, Any], Tensor]:
         """From the features of an image's tiles, and its plan, to the rows that the decoder reads."""
         return lambda features, plan: features

@@ -111,6 +111,9 @@ class PixtralVision(Vision):
         row, (between, last) = (self.image_token_id, plan.columns), self._row_ends
         return [row, (between, 1)] * (plan.tokens // plan.columns - 1) + [row, (last, 1)]
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: GridPlan) -> Tensor:
+        return ops.resize(pixels, *plan.size, self.pixels.filter)
+
     def load(self, weights: Weights, ops: Ops) -> Encoder:
         names = ["vision_tower", "multi_modal_projector"], ["vision_encoder", "vision_projection"]
         towers, projectors = zip(*(reversed(names) if self._is_lighton else names), strict=True)
@@ -136,7 +139,7 @@ class PixtralVision(Vision):
         def encode(images: Sequence[tuple[np.ndarray, ImagePlan]]) -> Sliced[list[Tensor]]:
             plans = [plan for _, plan in images if isinstance(plan, GridPlan)]
             canvases = [
-                ops.resize(ops.place_pixels(pixels), *plan.size, self.pixels.filter)
+                self.shrink(ops, ops.place_pixels(pixels), plan)
                 for (pixels, _), plan in zip(images, plans, strict=True)
             ]
             seen = yield from tower(canvases)

@@ -116,10 +116,13 @@ class QwenVision(Vision):
         positions[:, end:] -= skipped
         return positions
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: NativePlan) -> Tensor:
+        return ops.resize(pixels, *plan.content, self.pixels.filter)
+
     def canvas(self, ops: Ops, pixels: Tensor, plan: ImagePlan) -> Tensor:
         """uint8 [height, width, 3], in whole cells."""
         assert isinstance(plan, NativePlan)
-        resized, cell = ops.resize(pixels, *plan.content, self.pixels.filter), self.tower.cell
+        resized, cell = self.shrink(ops, pixels, plan), self.tower.cell
         return centre_on(resized, plan.columns * cell, plan.rows * cell, self.pixels.background)
 
     def load(self, weights: Weights, ops: Ops) -> Encoder:

@@ -148,6 +148,13 @@ class SmolVision(Vision):
             resized = ops.resize(resized, *filled, kind)
         return torch.cat((cut_tiles(resized, tile), ops.resize(resized, tile, tile, kind)[None]))
 
+    def shrink(self, ops: Ops, pixels: Tensor, plan: SplitPlan) -> Tensor:
+        return (
+            ops.resize(pixels, *plan.resized, self.pixels.filter)
+            if plan.rows
+            else self.tiles(ops, pixels, plan)
+        )
+
     def load(self, weights: Weights, ops: Ops) -> Encoder:
         scope, transformer, fold = weights.under("model.vision_model"), self.tower.transformer, self._fold
         tower = TileTower(self.tower, self.pixels, scope, ops)
