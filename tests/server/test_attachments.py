@@ -3,16 +3,18 @@
 import base64
 import json
 from urllib.parse import quote_from_bytes
+from weakref import ref
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fastlook
+from fastlook._engine import held_pictures
 from fastlook._media.cache import PictureReader
 from fastlook._server.errors import ApiError
 from fastlook._server.protocol import body
-from tests.server.harness import CHAT, SHORT, about, data_url, document, error_of, picture
+from tests.server.harness import CHAT, ENDLESS, SHORT, about, data_url, document, error_of, picture
 
 PHOTO = {"type": "image_url", "image_url": {"url": data_url(picture(9))}}
 
@@ -65,11 +67,25 @@ def test_a_refusal_says_which_part_it_is_about(http, part, status, code):
     assert (error["param"], error["code"]) == ("messages[0].content[1]", code)
 
 
-def test_several_answers_share_one_decoding(http, monkeypatch):
+def test_several_answers_share_one_decoding_and_one_prefill(http, model, monkeypatch):
+    model.clear_caches()
+    before = model.stats()
     files, read = [], PictureReader._read_encoded
     monkeypatch.setattr(PictureReader, "_read_encoded", lambda *given: files.append(1) or read(*given))
-    assert len(http.post(CHAT, json=asking(PHOTO) | {"n": 4}).json()["choices"]) == 4
-    assert len(files) == 1
+    answer = http.post(CHAT, json=asking(PHOTO) | {"n": 4}).json()
+    assert len(answer["choices"]) == 4 and len(files) == 1
+    shared = (answer["usage"]["prompt_tokens"] - 1) // 16 * 16
+    assert model.stats().cached_tokens - before.cached_tokens == 3 * shared > 0
+
+
+def test_the_server_keeps_no_picture_that_the_engine_has_shrunk(http, model, monkeypatch):
+    monkeypatch.setattr(held_pictures, "_MOST_UNSHRUNK_BYTES", 0)
+    monkeypatch.setattr(PictureReader, "_remember", lambda _, entry: kept.append(ref(entry.picture.pixels)))
+    kept, request = [], ENDLESS | {"stream": True, "messages": about(data_url(picture(3, (1300, 1000))))}
+    with http.stream("POST", CHAT, json=request) as response:
+        next(lines := response.iter_lines())
+        assert [each() for each in kept] == [None]
+        lines.close()
 
 
 @pytest.fixture(scope="module")

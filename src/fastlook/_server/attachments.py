@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from PIL import Image
 
@@ -40,7 +40,7 @@ _MOST_WITH_CLIPS = 3  # requests that are being fetched and decoded; each uses e
 
 
 class Pages(NamedTuple):
-    images: list[Picture]
+    images: list[Any]  # `Picture`s, which only the library's insides take
     hand_over: Callable[[int], None]  # lets go of them, given the bytes that the engine holds in their place
 
 
