@@ -169,7 +169,7 @@ class Ops:
         Each of `moves` is a row of the batch, where its sequence starts in `accepted`, and its drafts' count.
         """
         (rows, first, drafted), tokens = moves.T, batch.fields[types.TOKENS]
-        tokens[rows] -= (tokens[rows] < 0) * accepted[first]
+        tokens[rows] -= ((tokens < 0) & (batch.lengths == batch.cached + 1))[rows] * accepted[first]
         batch.fields[types.POSITIONS.start : types.TABLES, rows] -= drafted - accepted[first]
         place = batch.lengths[rows] - 1
         pages = batch.page_tables[:, batch.tables[rows], place // PAGE_SIZE]
@@ -276,9 +276,9 @@ class Ops:
         """`spec` holds the norm and the gate of `gate_up`."""
         return self.linear(self.linear(x, gate_up, spec), down, LinearSpec(residual=residual))
 
-    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor) -> Tensor:
+    def experts(self, x: Tensor, mixture: Mixture, norm: Norm, residual: Tensor | None) -> Tensor:
         """Adds to `residual`, which may be `x`, what each row's experts make of it."""
-        return one_by_one(self, x, mixture, norm, residual)
+        return one_by_one(self, x, mixture, norm, torch.zeros_like(x) if residual is None else residual)
 
     def mask_logits(self, logits: Tensor, allowed: Tensor) -> None:
         """Sets to -inf, in place, the logits whose bit in `allowed` (int32 [rows, words]) is 0."""

@@ -48,12 +48,12 @@ class AttentionConfig:
         row = self.head_dim + 4 if self.fp8_cache else self.head_dim * itemsize
         return min(self.window or tokens, tokens) * 2 * self.kv_heads * row
 
-    def projections(self, hidden: int) -> tuple[Projection, ...]:
+    def projections(self, hidden: int, inputs: int | None = None) -> tuple[Projection, ...]:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         parts = {"q_proj": queries * (1 + ("g" in self.layout))}
         parts |= {f"{name}_proj": keys for name in "kv" if name in self.layout}
         return (
-            Projection(parts, hidden, self.qkv_bias, orders=self._orders(parts)),
+            Projection(parts, inputs or hidden, self.qkv_bias, orders=self._orders(parts)),
             Projection({"o_proj": hidden}, queries, self.output_bias, all_reduced=True),
         )
 
@@ -64,9 +64,11 @@ class AttentionConfig:
             for name in (("q_proj", "k_proj") if self.interleaved else ())
         }
 
-    def load(self, block: Loader, hidden: int, eps: float, group: int) -> "SelfAttention":
+    def load(
+        self, block: Loader, hidden: int, eps: float, group: int, inputs: int | None = None
+    ) -> "SelfAttention":
         loader, width = block.under("self_attn"), self.head_dim
-        qkv, output = map(loader.linear, self.projections(hidden))
+        qkv, output = map(loader.linear, self.projections(hidden, inputs))
         if self.fp8_cache and qkv.bias is not None and "k" in self.layout and not self.qk_norm:
             self._check_key_bias(qkv.bias)
         q_norm, k_norm = (
@@ -97,7 +99,7 @@ class SelfAttention:
         return self.attention.qkv, self.output
 
     def __call__(
-        self, ops: Ops, hidden: Tensor, norm: Norm, table: Tensor, cache: Tensor, batch: Batch
+        self, ops: Ops, hidden: Tensor, norm: Norm | None, table: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
         """The input of `output`."""
         attention = self.attention
