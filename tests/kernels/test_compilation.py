@@ -31,6 +31,7 @@ PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogu
     (Matrix(Format.DENSE, 4096, 4096, None), 4, Epilogue.ADD, False),
     (Matrix(Format.INT4, 28672, 4096, None, group=128), 1, Epilogue.GATE, True),
     (Matrix(Format.INT4, 4096, 14336, None, group=32), 16, Epilogue.ADD, False),
+    (Matrix(Format.NF4, 4096, 4096, None, group=64), 1, Epilogue.ADD, False),
     (Matrix(Format.INT8, 6144, 4096, None), 8, Epilogue.STORE, True),
     (Matrix(Format.FP8, 32064, 4096, None), 4, Epilogue.LOGITS, True),
     (Matrix(Format.GROUPED_FP8, 4096, 14336, None, group=128), 1, Epilogue.ADD, False),

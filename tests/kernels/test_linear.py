@@ -1,19 +1,29 @@
 import pytest
 import torch
 
+from fastlook._kernels.launcher import Card
 from fastlook._kernels.linear import unpack
+from fastlook._ops.cuda import CudaOps
 from fastlook._ops.types import PAGE_SIZE, Attention, Linear, LinearSpec, Norm
-from fastlook._quant.weight import Fp8Weight, IntWeight
+from fastlook._quant.weight import Fp8Weight, IntWeight, TableWeight
+from tests.kernels.emulator import EmulatedLauncher
 from tests.support.batches import BF16, FP16, REFERENCE, assert_rounds_to, make_batch, moved, project_qkv
 
 gpu = pytest.mark.gpu
 
 
 def random_weight(kind, rows, columns, dtype):
-    """`kind` is dense, fp8[/<group>], or int<bits>/<group>[/shuffled]."""
+    """`kind` is dense, fp8[/<group>], nf4/<group>, nvfp4, or int<bits>/<group>[/shuffled]."""
     if kind == "dense":
         return (torch.randn(rows, columns) / columns**0.5).to(dtype)
     row_scales = (0.5 + torch.rand(rows)) / columns**0.5
+    if kind.startswith(("nf4", "nvfp4")):
+        codes = torch.randint(0, 256, (rows, columns // 2), dtype=torch.uint8)
+        if kind == "nvfp4":
+            scales = (448 * torch.rand(rows, columns // 16) ** 6).to(torch.float8_e4m3fn)
+            return TableWeight(codes, scales, 16, row_scales / 400)
+        group = int(kind.removeprefix("nf4/"))
+        return TableWeight(codes, row_scales[:, None] * (1 + torch.rand(rows, -(-columns // group))), group)
     if kind.startswith("fp8"):
         codes = (torch.randn(rows, columns) ** 3 * 4).clamp(-448, 448).to(torch.float8_e4m3fn)
         if kind == "fp8":
@@ -76,7 +86,11 @@ CASES = [
     ("fp8/256", BF16, 70, 48, 576),
     ("dense", BF16, 40, 48, 64),
     ("int4/128/shuffled", FP16, 40, 48, 576),
-    ("int4/128/shuffled", FP16, 70, 48, 576),
+    ("int4/128/shuffled", FP16, 260, 48, 576),
+    ("nf4/64", BF16, 1, 176, 1120),
+    ("nf4/128", FP16, 7, 48, 576),
+    ("nvfp4", FP16, 3, 48, 592),
+    ("int4/64", BF16, 130, 80, 64),
 ]
 CASES += [
     pytest.param(kind, dtype, rows, features, columns, marks=gpu)
@@ -86,6 +100,8 @@ CASES += [
         ("int4/64", FP16),
         ("int8/0", BF16),
         ("fp8", BF16),
+        ("nf4/64", BF16),
+        ("nvfp4", BF16),
     )
     for rows, features, columns in (
         (1, 4640, 4096),
@@ -132,6 +148,19 @@ def test_residual_and_gated_products(fast_ops, kind, dtype, rows, features, colu
     )
 
 
+@pytest.mark.parametrize(
+    ("card", "features"),
+    [(Card(89, 4, 100 * 1024), 48), (Card(90, 1, 228 * 1024), 528)],
+    ids=["passes", "rounds"],
+)
+def test_many_rows_on_other_cards(fast_ops, card, features):
+    ops = CudaOps(torch.device("cpu"), BF16, EmulatedLauncher(BF16, card))
+    (fast, plain), x = both_linears(ops, "int4/64", features, 320, True), activations(37, 320, BF16)
+    assert_rounds_to(
+        ops.linear(x.to(BF16), fast, LinearSpec()), REFERENCE.linear(x, plain, LinearSpec()), BF16
+    )
+
+
 @pytest.mark.parametrize(("kind", "rows"), [("dense", 1), ("int4/64", 3), ("dense", 20)])
 def test_a_gate_on_given_values(fast_ops, kind, rows):
     ops, x, factor = fast_ops(BF16), activations(rows, 128, BF16), activations(rows, 48, BF16)
@@ -162,7 +191,7 @@ def test_the_whole_mlp(fast_ops, kind, rows):
     ("kind", "vocab_size"),
     [("dense", 201), ("int4/128", 203), ("int8/0", 301), ("fp8", 210), ("fp8/128", 203)],
 )
-@pytest.mark.parametrize("rows", [2, 65])
+@pytest.mark.parametrize("rows", [2, 257])
 def test_logits_of_an_odd_vocabulary(fast_ops, kind, vocab_size, rows):
 
     ops = fast_ops(BF16)
@@ -218,7 +247,15 @@ def test_qkv_is_rotated_and_cached(fast_ops, kind, dtype, head_dim, pairs, qk_no
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype"), [("int4/64", BF16), ("int8/128", BF16), ("fp8", FP16), ("fp8/32", BF16)]
+    ("kind", "dtype"),
+    [
+        ("int4/64", BF16),
+        ("int8/128", BF16),
+        ("fp8", FP16),
+        ("fp8/32", BF16),
+        ("nf4/64", BF16),
+        ("nvfp4", BF16),
+    ],
 )
 def test_unpacking_rounds_each_weight_once(fast_ops, kind, dtype):
     ops = fast_ops(dtype)

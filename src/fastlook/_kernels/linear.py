@@ -1,4 +1,4 @@
-"""Launches linear.cu, matvec.cu and unpack.cu."""
+"""Launches linear.cu, linear_wide.cu, matvec.cu and unpack.cu."""
 
 from enum import IntEnum
 from typing import NamedTuple
@@ -9,7 +9,8 @@ from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Card, Kernel, Launcher
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import ACTIVATIONS
-from fastlook._kernels.tiling import Problem, choose_tiling, row_bucket
+from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
+from fastlook._kernels.wide_tiling import WIDE_BUCKETS, choose_wide_tiling
 
 _NARROW = 3072  # below this, tiles of 16 features are too few to keep every multiprocessor reading
 
@@ -40,6 +41,13 @@ class Plan(NamedTuple):
     mailboxes: int = 0  # of 16 bytes, which must be zero, for blocks to add up their parts
 
 
+def row_buckets(card: Card, kind: Format) -> tuple[int, ...]:
+    """The most rows of each kernel that a matrix has."""
+    return (
+        ROW_BUCKETS[:-2] + WIDE_BUCKETS if card.architecture == 90 and kind != Format.DENSE else ROW_BUCKETS
+    )
+
+
 def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, biased: bool) -> Plan:
     constants = {"FORMAT": matrix.format, "N": matrix.rows, "K": matrix.columns, "GROUP": matrix.group}
     constants |= {
@@ -48,7 +56,11 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
         "BIAS": biased,
     }
     constants |= {"HEADS": fusion.heads, "KV_HEADS": fusion.kv_heads, "HEAD_DIM": fusion.head_dim}
-    problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, row_bucket(rows), norm)
+    buckets = row_buckets(card, matrix.format)
+    bucket = next(bucket for bucket in buckets if rows <= bucket)
+    problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, bucket, norm)
+    if buckets != ROW_BUCKETS and bucket in WIDE_BUCKETS:
+        return _plan_wide(card, problem, constants)
     if matrix.format == Format.DENSE and rows == 1 and min(matrix.rows, matrix.columns) < _NARROW:
         return _plan_matvec(problem, constants)
     tiling = choose_tiling(problem, card)
@@ -72,6 +84,27 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
     teams = min(card.multiprocessors // tiling.splits, problem.tiles) if tiling.resident else problem.tiles
     mailboxes = (tiling.splits > 1) * problem.tiles * 8 * problem.rows * tiling.splits * tiling.warps_k
     return Plan(kernel, teams * tiling.splits, norm and tiling.staged, mailboxes)
+
+
+def _plan_wide(card: Card, problem: Problem, constants: dict[str, int]) -> Plan:
+    tiling = choose_wide_tiling(problem, card)
+    size = tiling.shared_bytes(problem)
+    program = Program.of(
+        "linear_wide.cu",
+        **constants,
+        ROWS=problem.rows,
+        WARPS_N=tiling.warps,
+        WARPS_K=1,
+        STAGES=tiling.stages,
+        SPLITS=tiling.splits,
+        FENCE=tiling.fence,
+        RUNS=tiling.runs,
+        BLOCKS_PER_SM=tiling.blocks_per_sm,
+        SHARED_BYTES=size,
+    )
+    mailboxes = (tiling.splits > 1) * problem.tiles * 4 * problem.rows * tiling.splits
+    kernel = Kernel(program, "linear_wide", 32 * tiling.warps, size)
+    return Plan(kernel, tiling.teams * tiling.splits, False, mailboxes)
 
 
 def _plan_matvec(problem: Problem, constants: dict[str, int]) -> Plan:

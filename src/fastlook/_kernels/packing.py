@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastlook._quant.weight import Fp8Weight, IntWeight
+from fastlook._quant.weight import IntWeight, TableWeight, Weight
 
 
 class Format(IntEnum):
@@ -17,15 +17,18 @@ class Format(IntEnum):
     INT4 = 2
     FP8 = 3
     GROUPED_FP8 = 4  # lies as INT8 does, with a float32 scale in place of each scale and zero
+    NF4 = 5  # likewise, as INT4 does
+    FP4 = 6  # NVFP4, as INT4 in groups of 64 with four fp8 scales in place of each. Rows have scales too.
 
     @property
     def step_columns(self) -> int:
         """The columns in 128 bytes of a row."""
-        return (64, 128, 256, 128, 128)[self]
+        return (64, 128, 256, 128, 128, 256, 256)[self]
 
     @property
     def is_integer(self) -> bool:
-        return self in (Format.INT8, Format.INT4)
+        """Whether integer_matmul.cuh multiplies it."""
+        return self in (Format.INT8, Format.INT4, Format.NF4)
 
     @property
     def has_slabs(self) -> bool:
@@ -51,35 +54,40 @@ class Matrix:
             yield replace(self, rows=min(rows, self.rows - start), data=data, scales=scales)
 
 
-def pack(weight: Tensor | IntWeight | Fp8Weight) -> Matrix:
+def pack(weight: Weight) -> Matrix:
     rows, columns = weight.shape
     if isinstance(weight, Tensor):
         return Matrix(Format.DENSE, rows, columns, weight.contiguous())
+    row_scales = None
     if isinstance(weight, IntWeight):
         kind, order = Format.INT4 if weight.bits == 4 else Format.INT8, weight.order
         group = 0 if weight.group_size >= columns else min(weight.group_size, 128)
         words = torch.stack((weight.scales, weight.zeros), dim=-1)  # four bytes a group
+    elif isinstance(weight, TableWeight) and weight.row_scales is not None:
+        kind, order, group, row_scales = Format.FP4, None, 64, weight.row_scales.contiguous()
+        words = F.pad(weight.scales.view(torch.uint8), (0, -weight.scales.shape[1] % 4)).unflatten(1, (-1, 4))
     elif weight.group_size:
-        kind, order, group = Format.GROUPED_FP8, None, min(weight.group_size, 128)
+        kind = Format.NF4 if isinstance(weight, TableWeight) else Format.GROUPED_FP8
+        order, group = None, min(weight.group_size, 128)
         words = weight.scales[..., None].contiguous()
     else:
         return Matrix(Format.FP8, rows, columns, weight.codes.contiguous(), weight.scales.contiguous())
     steps, slabs = -(-columns // kind.step_columns), -(-rows // 16) * 2
-    data = _pack_codes(weight.codes.view(torch.uint8), 4 if kind == Format.INT4 else 8, slabs, steps)
+    data = _pack_codes(weight.codes.view(torch.uint8), kind, slabs, steps)
     words = F.pad(words, (0, 0, 0, 0, 0, 8 * slabs - rows))
     if not group:
         return Matrix(kind, rows, columns, data, words, order=order)
-    words = words.repeat_interleave(weight.group_size // group, dim=1)
+    words = words.repeat_interleave(max(weight.group_size // group, 1), dim=1)
     words = F.pad(words, (0, 0, 0, steps * kind.step_columns // group - words.shape[1]))
     scales = words.view(torch.uint8).view(slabs, 8, steps, -1).transpose(1, 2).flatten(2)
-    return Matrix(kind, rows, columns, torch.cat((data, scales), dim=2), group=group, order=order)
+    return Matrix(kind, rows, columns, torch.cat((data, scales), dim=2), row_scales, group, order)
 
 
-def _pack_codes(codes: Tensor, bits: int, slabs: int, steps: int) -> Tensor:
+def _pack_codes(codes: Tensor, kind: Format, slabs: int, steps: int) -> Tensor:
     """uint8 [slabs, steps, 1024], padded with zeros."""
-    rows, width = codes.shape
+    (rows, width), bits = codes.shape, 1024 // kind.step_columns
     codes = F.pad(codes, (0, 128 * steps - width, 0, 8 * slabs - rows))
-    if bits == 4:  # within an octet, even columns come first, so one mask takes a pair of neighbours
+    if kind in (Format.INT4, Format.FP4):  # an octet's even columns come first, so a mask takes neighbours
         early, late = codes.unflatten(1, (-1, 2, 2)).unbind(-1)
         codes = torch.cat((early & 15 | late << 4, early >> 4 | late & 240), dim=-1)
     # Within a segment, [octet, lane] becomes [lane, octet]: each of four lanes loads its share at once.

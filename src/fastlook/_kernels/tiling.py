@@ -30,6 +30,12 @@ class Problem(NamedTuple):
     def tiles(self) -> int:
         return -(-self.features // 16)
 
+    @property
+    def stage_bytes(self) -> int:
+        """One step of a tile."""
+        step = self.format.step_columns
+        return 2048 + self.format.has_slabs * 64 * step // (self.group or step)
+
 
 class Tiling(NamedTuple):
     warps_n: int
@@ -46,17 +52,12 @@ class Tiling(NamedTuple):
         """The size of `Shared` in linear.cu."""
         step = problem.format.step_columns
         groups = step // (problem.group or step)
-        stage = 2048 + problem.format.has_slabs * 64 * groups
-        warp = self.stages * stage + 64 * (problem.rows if self.splits == 1 else 1)
+        warp = self.stages * problem.stage_bytes + 64 * (problem.rows if self.splits == 1 else 1)
         row = -(-problem.steps // self.splits) * (2 * step + self.integer * 8 * groups) + 64 + 128
         return self.warps_n * self.warps_k * warp + self.staged * problem.rows * row + 16
 
     def requested_bytes(self, problem: Problem, card: Card) -> int:
         return max(self.shared_bytes(problem), round(self.share * card.shared_bytes))
-
-
-def row_bucket(rows: int) -> int:
-    return next(bucket for bucket in ROW_BUCKETS if rows <= bucket)
 
 
 def choose_tiling(problem: Problem, card: Card) -> Tiling:

@@ -62,7 +62,15 @@ class CudaOps(CudaAttention):
 
     def compile_kernels(self, warm_up: Callable[..., None]) -> None:
         pictures = (64, 64, 1), (128, 64, 2)  # so few patches take the kernels for few rows
-        self.launcher.compile_ahead(lambda: warm_up((*ROW_BUCKETS, self.short_run + 16), pictures))
+        matmuls, long_run = self._matmuls, self.short_run + 16
+
+        def meet_all() -> None:
+            warm_up((*ROW_BUCKETS, self.short_run, long_run), pictures)
+            passes, matmuls.most_passes = matmuls.most_passes, 0  # as in a longer run than may fit
+            warm_up((long_run,), pictures)
+            matmuls.most_passes = passes
+
+        self.launcher.compile_ahead(meet_all)
 
     def replay(self, name: Hashable, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return function(x) if self.graphs is None else self.graphs.run((name, x.shape), function, (x,))

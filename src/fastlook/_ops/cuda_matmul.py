@@ -8,22 +8,18 @@ from torch import Tensor
 
 from fastlook._kernels import rowwise
 from fastlook._kernels.launcher import Launcher
-from fastlook._kernels.linear import Epilogue, Fusion, Plan, plan_linear, unpack
+from fastlook._kernels.linear import Epilogue, Fusion, Plan, plan_linear, row_buckets, unpack
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source
-from fastlook._kernels.tiling import ROW_BUCKETS
 from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
 
-_PASS_ROWS = ROW_BUCKETS[-1]
-# Two passes over slabs take less time than unpacking them.
-_MOST_FUSED_ROWS = {Format.DENSE: 8, Format.FP8: _PASS_ROWS} | dict.fromkeys(
-    (Format.INT8, Format.INT4, Format.GROUPED_FP8), 2 * _PASS_ROWS
-)
+_MOST_FUSED_ROWS = {Format.DENSE: 8, Format.FP8: 32}
 
 
 class Matmuls:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
+        self.most_passes = 2  # over slabs, which take less time than unpacking them
         self._plans: dict[Hashable, Plan] = {}
         self._unpacked = torch.empty(0, dtype=launcher.dtype, device=launcher.device)
         self._mailboxes: list[Tensor] = []  # graphs may still use the smaller ones
@@ -31,7 +27,12 @@ class Matmuls:
         self.has_fp8_cores = launcher.card.architecture >= 89 and launcher.dtype == torch.bfloat16
 
     def fuses(self, x: Tensor, linear: Linear[Matrix]) -> bool:
-        return len(x) <= _MOST_FUSED_ROWS[linear.weight.format] and x.shape[1] % 8 == 0
+        kind = linear.weight.format
+        most = _MOST_FUSED_ROWS.get(kind) or self.most_passes * self._pass_rows(kind)
+        return len(x) <= most and x.shape[1] % 8 == 0
+
+    def _pass_rows(self, kind: Format) -> int:
+        return row_buckets(self._launcher.card, kind)[-1]
 
     def few_rows(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         rows, features, fusion = len(x), linear.weight.rows, Fusion()
@@ -50,10 +51,10 @@ class Matmuls:
         else:
             out = x.new_empty(rows, features)
         rotary = (spec.rotation.table, spec.rotation.slots, spec.rotation.cache) if spec.rotation else ()
-        if rows <= _PASS_ROWS:
+        if rows <= (most := self._pass_rows(linear.weight.format)):
             self._launch(x, linear, spec.norm, fusion, out, rotary)
             return out
-        for part in slice(_PASS_ROWS), slice(_PASS_ROWS, None):
+        for part in (slice(first, first + most) for first in range(0, rows, most)):
             own = (rotary[0][part], rotary[1][part], rotary[2]) if rotary else ()
             self._launch(x[part], linear, spec.norm, fusion, out[part], own)
         return out

@@ -53,5 +53,44 @@ class Fp8Weight:
         return self.codes.float() * self.scales.repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
 
 
-Weight = Tensor | IntWeight | Fp8Weight
+# fmt: off
+NF4_VALUES = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+)
+# fmt: on
+FP4_VALUES = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+
+
+@dataclass(frozen=True, eq=False)
+class TableWeight:
+    """A matrix whose entries are values[code] * scale: nf4, or NVFP4, which also scales each row."""
+
+    codes: Tensor  # uint8 [rows, columns / 2], even columns in the low half
+    scales: Tensor  # [rows, groups], float32 for nf4 and float8_e4m3fn for NVFP4; the last group may be short
+    group_size: int  # 32, 64 or a multiple of 128 for nf4, and 16 for NVFP4
+    row_scales: Tensor | None = None  # float32 [rows]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], 2 * self.codes.shape[1]
+
+    @property
+    def values(self) -> tuple[float, ...]:
+        return NF4_VALUES if self.row_scales is None else FP4_VALUES
+
+    def unpacked_codes(self) -> Tensor:
+        return torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1)
+
+    def float_scales(self) -> Tensor:
+        return self.scales if self.row_scales is None else self.scales.float() * self.row_scales[:, None]
+
+    def dequantize(self) -> Tensor:
+        scales = self.float_scales().repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
+        return scales.new_tensor(self.values)[self.unpacked_codes().int()] * scales
+
+
+Weight = Tensor | IntWeight | Fp8Weight | TableWeight
 Quantizer = Callable[[Tensor], Weight]

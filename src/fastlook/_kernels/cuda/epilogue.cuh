@@ -20,7 +20,7 @@ struct Output {
 
   INLINE void load(const float* row_scales, const Element* bias, const Element* residual, const float2* table, const int* slots) {
     const int partner = has_partner ? feature + PARTNER : feature;
-    if (FORMAT == FP8) scale = {row_scales[feature], row_scales[partner]};
+    if (SCALES_ROWS) scale = {row_scales[feature], row_scales[partner]};
     if (BIAS) biases[0] = bias[feature], biases[1] = bias[partner];
     if (EPILOGUE == ADD || EPILOGUE == MULTIPLY) residuals[0] = residual[row * N + feature], residuals[1] = residual[row * N + partner];
     if (EPILOGUE == ROTATE_AND_CACHE) {

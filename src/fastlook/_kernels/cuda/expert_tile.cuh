@@ -32,7 +32,7 @@ struct Tile {
     start = (is_shared ? stacks.shared : stacks.routed) + first / 8 * EIGHT_ROWS_BYTES;
 #pragma unroll
     for (int half = 0; half < 2; half++)
-      if (FORMAT != DENSE && !GROUP) row_scales[half] = (is_shared ? stacks.shared_scales : stacks.routed_scales)[first + half * PARTNER + threadIdx.x % 32 / 4];
+      if (SCALES_ROWS || (FORMAT != DENSE && !GROUP)) row_scales[half] = (is_shared ? stacks.shared_scales : stacks.routed_scales)[first + half * PARTNER + threadIdx.x % 32 / 4];
   }
 
   INLINE const Byte* half_at(int half) const { return start + half * (Offset)(PARTNER / 8) * EIGHT_ROWS_BYTES; }
@@ -74,17 +74,16 @@ struct Tile {
       for (int chunk = 0; chunk < TOGETHER * SEGMENT_COLUMNS / CHUNK; chunk++) {
         uint4 a[RUNS][2];
         float2 scale_zero[2];
+        auto stored = [&](int half) { return GROUP ? ((const RowScales*)(stage.halves[half] + 64))[quad].at[(first * SEGMENT_COLUMNS + chunk * CHUNK) / SPAN] : 0; };
 #pragma unroll
         for (int i = 0; i < 2 * RUNS; i++) {
           const int run = chunk * RUNS + i / 2, octet = run % OCTETS, pair = i % 2 * 2;
-          const uint4 &near = bytes[run / OCTETS][0], &far = bytes[run / OCTETS][1];
-          a[i / 2][i % 2] = {decode(near, octet, pair), decode(far, octet, pair), decode(near, octet, pair + 1), decode(far, octet, pair + 1)};
+          auto two = [&](int half, int nth) { return decode(bytes[run / OCTETS][half], octet, pair + nth, stored(half)); };
+          a[i / 2][i % 2] = {two(0, 0), two(1, 0), two(0, 1), two(1, 1)};
         }
 #pragma unroll
-        for (int half = 0; half < 2; half++) {
-          const int group = (first * SEGMENT_COLUMNS + chunk * CHUNK) / SPAN;
-          if (FORMAT != DENSE) scale_zero[half] = scale_and_zero(GROUP ? ((const RowScales*)(stage.halves[half] + 64))[quad].at[group] : row_scales[half]);
-        }
+        for (int half = 0; half < 2; half++)
+          if (FORMAT != DENSE) scale_zero[half] = scale_and_zero(GROUP && !SCALES_ROWS ? stored(half) : row_scales[half]);
 #pragma unroll
         for (int eight = 0; eight < EIGHTS; eight++) {
           if (eight && 8 * eight >= rows) break;

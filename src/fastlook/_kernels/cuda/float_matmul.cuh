@@ -83,10 +83,12 @@ struct alignas(16) Activations {
         const int run = group * SPAN / 32 + within;
         const int segment = run / OCTETS, octet = run % OCTETS;
         const auto& [near, far] = weights.bytes[segment];
+        const unsigned near_scales = weights.scales[0].at[group], far_scales = weights.scales[1].at[group];
         uint4 a[2];
 #pragma unroll
         for (int i = 0; i < 2; i++)
-          a[i] = {decode(near, octet, 2 * i), decode(far, octet, 2 * i), decode(near, octet, 2 * i + 1), decode(far, octet, 2 * i + 1)};
+          a[i] = {decode(near, octet, 2 * i, near_scales), decode(far, octet, 2 * i, far_scales),
+                  decode(near, octet, 2 * i + 1, near_scales), decode(far, octet, 2 * i + 1, far_scales)};
 #pragma unroll
         for (int tile = 0; tile < ROW_TILES; tile++) {
           const int row = tile * 8 + threadIdx.x % 32 / 4;
@@ -94,12 +96,12 @@ struct alignas(16) Activations {
           if (LOOKS_AHEAD) ahead.runs[run] = load(x, rows, row, octet_of_run(next_step, run));
 #pragma unroll
           for (int i = 0; i < 2; i++) {
-            mma(HAS_SLABS ? dot[tile] : totals.sums[tile], a[i], word(b, 2 * i), word(b, 2 * i + 1));
+            mma(SCALES_SUMS ? dot[tile] : totals.sums[tile], a[i], word(b, 2 * i), word(b, 2 * i + 1));
             if (HAS_ZEROS) mma(x_sum[tile], {ONES, ONES, ONES, ONES}, word(b, 2 * i), word(b, 2 * i + 1));
           }
         }
       }
-      if (HAS_SLABS)
+      if (SCALES_SUMS)
 #pragma unroll
         for (int i = 0; i < 4; i++) {
           const float2 scale_zero = scale_and_zero(weights.scales[i / 2].at[group]);

@@ -1,4 +1,4 @@
-// Multiplies int4 and int8 weights on the 8-bit tensor cores, 4 rows at a time. Needs STAGED and sm_80.
+// Multiplies int4, int8 and nf4 weights on the 8-bit tensor cores, 4 rows at a time. Needs STAGED and sm_80.
 //
 // Turning codes into floats takes nearly as long as reading them, so here x becomes integers instead:
 // 16 bits against its group's largest value, which is finer than bf16, as a low and a high signed byte.
@@ -31,8 +31,10 @@ INLINE uint4 split_into_bytes(const Eight& values, float per_unit) {
           pick_bytes(pairs[0], pairs[1], 0x7632), pick_bytes(pairs[2], pairs[3], 0x7632)};
 }
 
-// Half of an octet's codes, a byte each.
-INLINE unsigned code_bytes(const uint4& bytes, int octet, int half) {
+// Half of an octet's codes, a byte each. nf4 has two digits.
+constexpr int DIGITS = FORMAT == NF4 ? 2 : 1;
+INLINE unsigned code_bytes(const uint4& bytes, int octet, int half, int digit) {
+  if (FORMAT == NF4) return nf4_digits(word(bytes, octet), half, digit);
   return FORMAT == INT4 ? word(bytes, octet) >> 4 * half & 0x0f0f0f0f : word(bytes, 2 * octet + half);
 }
 
@@ -83,21 +85,26 @@ struct alignas(16) Activations {
     const auto* step_groups = groups + step * STEP_GROUPS;
 #pragma unroll
     for (int group = 0; group < STEP_GROUPS; group++) {
-      int dot[ROW_TILES][4] = {};
+      int dot[DIGITS][ROW_TILES][4] = {};
 #pragma unroll
       for (int within = 0; within < SPAN / 32; within++) {
         const int run = group * SPAN / 32 + within, octet = run % OCTETS;
         const auto& [near, far] = weights.bytes[run / OCTETS];
-        const uint4 a = {code_bytes(near, octet, 0), code_bytes(far, octet, 0), code_bytes(near, octet, 1), code_bytes(far, octet, 1)};
 #pragma unroll
-        for (int tile = 0; tile < ROW_TILES; tile++) mma_bytes(dot[tile], a, (own_bytes + (tile * 4 + quad / 2) % ROWS * 2 * (X_OCTETS + 4))[8 * run]);
+        for (int digit = 0; digit < DIGITS; digit++) {
+          const uint4 a = {code_bytes(near, octet, 0, digit), code_bytes(far, octet, 0, digit), code_bytes(near, octet, 1, digit), code_bytes(far, octet, 1, digit)};
+#pragma unroll
+          for (int tile = 0; tile < ROW_TILES; tile++) mma_bytes(dot[digit][tile], a, (own_bytes + (tile * 4 + quad / 2) % ROWS * 2 * (X_OCTETS + 4))[8 * run]);
+        }
       }
 #pragma unroll
       for (int tile = 0; tile < ROW_TILES; tile++) {
         const float2 unit_sum = step_groups[group][(tile * 4 + quad_lane) % ROWS];
         auto scaled = [&](int half) {
-          const float2 scale_zero = half_pair_to_floats(weights.scales[half].at[group]);
-          return scale_zero.x * ((dot[tile][2 * half] + 256 * dot[tile][2 * half + 1]) * unit_sum.x - scale_zero.y * unit_sum.y);
+          const float2 scale_zero = scale_and_zero(weights.scales[half].at[group]);
+          auto sum = [&](int digit) -> float { return dot[digit][tile][2 * half] + 256 * dot[digit][tile][2 * half + 1]; };
+          if (FORMAT == NF4) return scale_zero.x * ((sum(0) + 128 * sum(DIGITS - 1)) * (unit_sum.x * (1.0f / NF4_ONE)) - unit_sum.y);
+          return scale_zero.x * (sum(0) * unit_sum.x - scale_zero.y * unit_sum.y);
         };
         totals.sums[tile].x += scaled(0), totals.sums[tile].y += scaled(1);
       }

@@ -6,6 +6,7 @@
 //
 // Constants, beside those of epilogue.cuh and stage.cuh: ROWS, the most rows of x; STAGES, the ring's depth;
 // STAGED, whether x is copied to shared memory; NORM (needs STAGED); INTEGER, which product.
+#include <mailboxes.cuh>
 #include <ring.cuh>
 #if INTEGER
 #include <integer_matmul.cuh>
@@ -22,33 +23,6 @@ static_assert(sizeof(Shared) <= SHARED_BYTES, "tiling.py must mirror Shared");
 static_assert(SPLITS == 1 ? ROWS <= 4 * WARPS_K : STAGED && !NORM, "each output of a round needs a thread, and a norm whole rows");
 
 constexpr int TILE_OUTPUTS = 8 * ROWS, SENDERS = SPLITS * WARPS_K;
-
-INLINE Output output_at(unsigned tile, unsigned within, int rows) {
-  Output output;
-  output.row = within / 8, output.feature = feature_of_pair(tile * 8 + within % 8);
-  output.live = tile < TILES && output.row < rows && output.feature < N;
-  output.has_partner = N % 16 == 0 || output.feature + PARTNER < N;
-  return output;
-}
-
-// Adds what each warp of a team sent, and empties the mailboxes for the next launch. See `Exchange`.
-INLINE float2 gather(float4* mailbox) {
-  float4 parts[SENDERS];
-  bool is_missing = true;
-#pragma unroll 1
-  for (int tries = 0; is_missing; tries++) {
-    if (tries == MOST_POLLS) __trap();
-#pragma unroll
-    for (int i = 0; i < SENDERS; i++) parts[i] = receive(mailbox + i * TILE_OUTPUTS, true, {});
-    is_missing = false;
-#pragma unroll
-    for (int i = 0; i < SENDERS; i++) is_missing |= parts[i].w == 0;
-  }
-  float2 sum = {0, 0};
-#pragma unroll
-  for (int i = 0; i < SENDERS; i++) sum.x += parts[i].x, sum.y += parts[i].y, mailbox[i * TILE_OUTPUTS] = {};
-  return sum;
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(
     const uint4* x, int rows, const Byte* weights, const unsigned* scales, const Element* bias, void* out,
@@ -90,7 +64,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(
     if (SPLITS > 1) {
       float4* mailbox = mailboxes + (tile * SENDERS + blockIdx.x % SPLITS * WARPS_K + warp % WARPS_K) * TILE_OUTPUTS;
       totals.for_each_row([&](int row, float2 sums) {
-        if (output_at(tile, row * 8 + quad, rows).live) send(mailbox + row * 8 + quad, {sums.x, sums.y, 0, 1});
+        if (output_at(tile, row * 8 + quad, rows).live) post(mailbox + row * 8 + quad, {sums.x, sums.y, 0, 1});
       });
       continue;
     }
@@ -119,6 +93,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(
       Output output = output_at(tile, i % TILE_OUTPUTS, rows);
       if (!output.live) continue;
       output.load((const float*)scales, bias, (const Element*)out, table, slots);
-      output.store(gather(mailboxes + tile * SENDERS * TILE_OUTPUTS + i % TILE_OUTPUTS), out, cache);
+      const float4 sum = gather<SENDERS, TILE_OUTPUTS>(mailboxes + tile * SENDERS * TILE_OUTPUTS + i % TILE_OUTPUTS);
+      output.store({sum.x, sum.y}, out, cache);
     }
 }

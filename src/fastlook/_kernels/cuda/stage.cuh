@@ -36,7 +36,7 @@ struct Stage {
 // One step's weights, out of shared memory and into registers.
 struct Fragment {
   uint4 bytes[2][2];  // [segment][half of the tile]
-  RowScales scales[2];
+  RowScales scales[2] = {};
 
   INLINE explicit Fragment(const Stage& stage) {
     const unsigned row = threadIdx.x % 32 / 4;
@@ -50,3 +50,12 @@ struct Fragment {
     }
   }
 };
+
+// `within` counts a tile's pairs of features, row after row.
+INLINE Output output_at(unsigned tile, unsigned within, int rows) {
+  Output output;
+  output.row = within / 8, output.feature = feature_of_pair(tile * 8 + within % 8);
+  output.live = tile < TILES && output.row < rows && output.feature < N;
+  output.has_partner = N % 16 == 0 || output.feature + PARTNER < N;
+  return output;
+}
