@@ -10,6 +10,7 @@ from fastlook._quant.scheme import Scheme
 from fastlook._quant.weight import Fp8Weight
 from tests.cpu.checks import assert_matches
 from tests.cpu.processors import BF16, FP16, FP32, VARIANTS, cpu_ops
+from tests.kernels.test_linear import random_weight
 from tests.support.batches import REFERENCE, assert_rounds_to, moved
 
 ROWS = (1, 2, 7, 70)  # one, the tiles' remainders, and enough to leave the fused kernel
@@ -20,6 +21,8 @@ def make_weight(kind, group, rows, columns, dtype, ordered=False):
     dense = (torch.randn(rows, columns) + 0.5) * torch.linspace(0.5, 2, columns) / columns**0.5
     if kind == "dense":
         return dense.to(dtype)
+    if kind in ("nf4", "nvfp4"):
+        return random_weight(f"nf4/{group}" if group else kind, rows, columns, dtype)
     if kind == "fp8" and group:
         codes, scales = (
             make_weight(kind, None, rows, columns, dtype).codes,
@@ -62,6 +65,10 @@ def both(ops, weight, biased=True):
         ("fp8", None, (19, 41), False, FP32, "plain"),
         ("fp8", 128, (19, 576), False, BF16, "native"),
         ("fp8", 32, (19, 73), False, FP32, "plain"),
+        ("nf4", 64, (19, 200), False, BF16, "native"),
+        ("nf4", 32, (19, 96), False, FP32, "plain"),
+        ("nvfp4", None, (19, 208), False, FP32, "native"),
+        ("nvfp4", None, (19, 48), False, BF16, "plain"),
     ],
 )
 def test_a_product_matches_the_dequantized_one(kind, group, shape, ordered, dtype, level):

@@ -15,12 +15,16 @@ from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
 from fastlook._quant.weight import Fp8Weight
 from tests.kernels.emulator import SMALL_H100
+from tests.kernels.test_linear import random_weight
+from tests.support.batches import moved
 from tests.support.checkpoints import opened
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
 
 def stored(matrix, kind):
+    if kind in ("nf4/64", "nvfp4"):
+        return moved(random_weight(kind, *matrix.shape, matrix.dtype), matrix.device)
     if kind == "fp8 blocks":
         whole = make_quantizer(Scheme("fp8"))(matrix)
         factors = 0.5 + torch.rand(len(matrix), -(-matrix.shape[1] // 128), device=matrix.device)
@@ -86,6 +90,7 @@ GPU, ROWS = pytest.mark.gpu, (1, 4, 8, 32, 800)
         (FP16, (40, 3, 144, 32), FP8, None, "gemma", (1, 7, 17)),
         (FP16, (4, 2, 144, 32), INT8, (16, None), "unnormalized", (1, 7)),
         (BF16, (4, 2, 256, 32), "fp8 blocks", (32, "fp8 blocks"), "qwen", (1, 7)),
+        (BF16, (4, 2, 272, 32), "nvfp4", (32, "nvfp4"), "qwen", (1, 7)),
         *(
             pytest.param(dtype, sizes, kind, shared and (sizes[3], kind), style, ROWS, marks=GPU)
             for dtype, sizes, shared, style in (
@@ -93,7 +98,7 @@ GPU, ROWS = pytest.mark.gpu, (1, 4, 8, 32, 800)
                 (FP16, (128, 8, 2048, 768), None, "unnormalized"),
                 (BF16, (128, 8, 2816, 704), None, "gemma"),
             )
-            for kind in (None, INT4, ("int4", 32), ("int4", 128), INT8, FP8, "fp8 blocks")
+            for kind in (None, INT4, ("int4", 32), ("int4", 128), INT8, FP8, "fp8 blocks", "nf4/64", "nvfp4")
         ),
         pytest.param(BF16, (256, 8, 2048, 512), INT4, (512, None), "qwen", ROWS, marks=GPU),
     ],

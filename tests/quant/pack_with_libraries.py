@@ -21,11 +21,11 @@ from safetensors.torch import save_file
 ROWS = 32
 
 
-def write(name, settings, tensors, unpacked):
+def write(name, settings, tensors, unpacked, **more):
     """`product` is the matrix that was packed times `probe`: as telling as the matrix, and smaller."""
     probe = torch.randn(unpacked.shape[1], 2)
     stored = {f"layer.{key}": value for key, value in tensors.items() if value is not None}
-    stored |= {"probe": probe, "product": unpacked.float() @ probe}
+    stored |= {"probe": probe, "product": unpacked.float() @ probe} | more
     library = f"{sys.argv[1]} {importlib.metadata.version(sys.argv[1])}"
     save_file(
         {key: value.detach().contiguous() for key, value in stored.items()},
@@ -153,9 +153,50 @@ def compressed_tensors():
     pack("w8a16-channel", "pack-quantized", layer(ROWS, 1, scale=0.002), num_bits=8, strategy="channel")
     pack("fp8-channel", "float-quantized", layer(ROWS, 1, scale=0.001), type="float", strategy="channel")
     pack("fp8-tensor", "float-quantized", layer(1, scale=0.001), type="float", strategy="tensor")
+    # Global scales are powers of two here, since this library dequantizes in bfloat16.
+    scales = (100 + 300 * torch.rand(ROWS, 16)).to(torch.float8_e4m3fn).float()
+    nvfp4 = layer(1, scale=1) | {"weight_scale": scales, "weight_global_scale": torch.tensor([8192.0])}
+    pack(
+        "nvfp4",
+        "nvfp4-pack-quantized",
+        nvfp4,
+        num_bits=4,
+        type="float",
+        strategy="tensor_group",
+        group_size=16,
+    )
+
+
+def bitsandbytes():
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
+    for name, shape, double, storage in (
+        ("nf4", (8, 192), False, torch.uint8),
+        ("nf4-double", (88, 192), True, torch.uint8),  # more than 256 scales
+        ("nf4-straddling", (8, 96), True, torch.bfloat16),
+        ("nf4-tower", (7, 43), True, torch.uint8),
+    ):
+        matrix = (0.1 * torch.randn(shape)).bfloat16()
+        codes, state = quantize_4bit(
+            matrix, blocksize=64, compress_statistics=double, quant_type="nf4", quant_storage=storage
+        )
+        stored = {f"weight.{key}": value for key, value in state.as_dict(packed=True).items()}
+        dense = dequantize_4bit(codes, state)
+        write(name, settings, stored | {"weight": codes}, dense, dequantized=dense)
+
+
+def modelopt():
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    packed, scales, scale = NVFP4QTensor.quantize(0.1 * torch.randn(ROWS, 256), 16)
+    dense = packed.dequantize(torch.float32, scale=scales, double_scale=scale, block_sizes={-1: 16})
+    stored = {"weight": packed._quantized_data, "weight_scale": scales, "weight_scale_2": scale}
+    write("nvfp4-modelopt", {"quant_method": "modelopt", "quant_algo": "NVFP4"}, stored, dense)
 
 
 if __name__ == "__main__":
     torch.manual_seed(0)
     packers = {"autoawq": autoawq, "auto-gptq": auto_gptq, "gptqmodel": gptqmodel}
+    packers |= {"bitsandbytes": bitsandbytes, "nvidia-modelopt": modelopt}
     (packers | {"compressed-tensors": compressed_tensors})[sys.argv[1]]()

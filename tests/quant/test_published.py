@@ -129,8 +129,9 @@ TWO_GROUPS = W4A16["config_groups"] | {"group_1": {"weights": {"num_bits": 8}}}
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"load_in_8bit": True}, "bitsandbytes"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes' fp4"),
+        ({"load_in_8bit": True}, "8-bit bitsandbytes"),
+        ({"quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
         ({"quant_method": "fp8"}, "blocks of no stated size"),
         ({"quant_method": "fp8", "weight_block_size": [128, 16]}, "blocks of .128, 16"),
         ({"quant_method": "fp8", "weight_block_size": [128, 128], "fmt": "e5m2"}, "e5m2"),
@@ -142,7 +143,7 @@ TWO_GROUPS = W4A16["config_groups"] | {"group_1": {"weights": {"num_bits": 8}}}
         ({"quant_method": "awq", "bits": 8}, "8-bit AWQ"),
         (compressed("int-quantized", {"num_bits": 8}, num_bits=8), "w8a8"),
         (compressed(inputs={"num_bits": 8}, num_bits=4, group_size=128), "w4a8"),
-        (compressed("nvfp4-pack-quantized", num_bits=4, type="float"), "nvfp4"),
+        (compressed("mxfp4-pack-quantized", num_bits=4, type="float", group_size=32), "mxfp4"),
         (compressed("float-quantized", type="float", strategy="group"), "per group"),
         (compressed(num_bits=2, group_size=128), "2-bit"),
         (W4A16 | {"config_groups": TWO_GROUPS}, "several"),

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from fastlook._bench.random_nf4 import NF4, RandomNf4Source
 from fastlook._bench.random_weights import RandomSource
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
@@ -36,6 +37,9 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"
         )
     source = RandomSource(checkpoint.config.model_type) if settings.draws_weights else checkpoint.weights
+    if settings.draws_weights and options.get("quantize") == "nf4" and not options.get("group_size"):
+        del options["quantize"]
+        checkpoint, source = replace(checkpoint, scheme=NF4), RandomNf4Source(checkpoint.config.model_type)
     checkpoint = replace(
         checkpoint, name=settings.preset or checkpoint.name, weights=_TimedSource(source, weights_time)
     )

@@ -32,6 +32,7 @@ _METADATA_FILES = (
     "chat_template.json",
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "merges.txt",
     "non_lora_trainables.bin",
     "preprocessor_config.json",

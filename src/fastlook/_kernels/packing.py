@@ -18,7 +18,7 @@ class Format(IntEnum):
     FP8 = 3
     GROUPED_FP8 = 4  # lies as INT8 does, with a float32 scale in place of each scale and zero
     NF4 = 5  # likewise, as INT4 does
-    FP4 = 6  # NVFP4, as INT4 in groups of 64 with four fp8 scales in place of each. Rows have scales too.
+    NVFP4 = 6  # NVFP4, as INT4 in groups of 64 with four fp8 scales in place of each. Rows have scales too.
 
     @property
     def step_columns(self) -> int:
@@ -64,7 +64,7 @@ def pack(weight: Weight) -> Matrix:
         group = 0 if weight.group_size >= columns else min(weight.group_size, 128)
         words = torch.stack((weight.scales, weight.zeros), dim=-1)  # four bytes a group
     elif isinstance(weight, TableWeight) and weight.row_scales is not None:
-        kind, order, group, row_scales = Format.FP4, None, 64, weight.row_scales.contiguous()
+        kind, order, group, row_scales = Format.NVFP4, None, 64, weight.row_scales.contiguous()
         words = F.pad(weight.scales.view(torch.uint8), (0, -weight.scales.shape[1] % 4)).unflatten(1, (-1, 4))
     elif weight.group_size:
         kind = Format.NF4 if isinstance(weight, TableWeight) else Format.GROUPED_FP8
@@ -87,7 +87,7 @@ def _pack_codes(codes: Tensor, kind: Format, slabs: int, steps: int) -> Tensor:
     """uint8 [slabs, steps, 1024], padded with zeros."""
     (rows, width), bits = codes.shape, 1024 // kind.step_columns
     codes = F.pad(codes, (0, 128 * steps - width, 0, 8 * slabs - rows))
-    if kind in (Format.INT4, Format.FP4):  # an octet's even columns come first, so a mask takes neighbours
+    if kind in (Format.INT4, Format.NVFP4):  # an octet's even columns come first, so a mask takes neighbours
         early, late = codes.unflatten(1, (-1, 2, 2)).unbind(-1)
         codes = torch.cat((early & 15 | late << 4, early >> 4 | late & 240), dim=-1)
     # Within a segment, [octet, lane] becomes [lane, octet]: each of four lanes loads its share at once.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
-from fastlook._quant.weight import IntWeight, Weight
+from fastlook._quant.weight import Weight, by_row
 
 if TYPE_CHECKING:
     from fastlook._ops.reference import Ops
@@ -75,6 +75,4 @@ def _view(stack: Weight, expert: int, count: int) -> Weight:
     rows = slice(expert * height, (expert + 1) * height)
     if isinstance(stack, Tensor):
         return stack[rows]
-    if isinstance(stack, IntWeight):
-        return replace(stack, codes=stack.codes[rows], scales=stack.scales[rows], zeros=stack.zeros[rows])
-    return replace(stack, codes=stack.codes[rows], scales=stack.scales[rows])
+    return replace(stack, **{name: part[rows] for name, part in by_row(stack).items()})

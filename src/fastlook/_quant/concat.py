@@ -4,20 +4,23 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastlook._errors import LoadError
-from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
+from fastlook._quant.weight import IntWeight, TableWeight, Weight, by_row
 
 
-def _same_layout(a: IntWeight, b: IntWeight) -> bool:
-    if (a.bits, a.group_size) != (b.bits, b.group_size):
+def _same_layout(a: Weight, b: Weight) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor) or (type(a), a.group_size) != (type(b), b.group_size):
         return False
+    if not isinstance(a, IntWeight) or not isinstance(b, IntWeight):
+        return True
     if a.order is None or b.order is None:
-        return a.order is b.order
-    return a.order.is_meta or torch.equal(a.order, b.order)
+        return a.bits == b.bits and a.order is b.order
+    return a.bits == b.bits and (a.order.is_meta or torch.equal(a.order, b.order))
 
 
 def are_adjacent(parts: Sequence[Tensor]) -> bool:
@@ -45,20 +48,14 @@ def stack_rows(parts: Sequence[Weight]) -> Weight:
     if len(parts) == 1:
         return parts[0]
     dense = [part for part in parts if isinstance(part, Tensor)]
-    if len(dense) == len(parts):
-        return stack_dense(dense)
-    fp8 = [part for part in parts if isinstance(part, Fp8Weight)]
-    if len(fp8) == len(parts) and len({part.group_size for part in fp8}) == 1:
-        codes, scales = torch.cat([part.codes for part in fp8]), torch.cat([part.scales for part in fp8])
-        return Fp8Weight(codes, scales, fp8[0].group_size)
-    ints = [part for part in parts if isinstance(part, IntWeight)]
-    if len(ints) == len(parts) and all(_same_layout(ints[0], part) for part in ints):
-        return replace(
-            ints[0],
-            codes=torch.cat([part.codes for part in ints]),
-            scales=torch.cat([part.scales for part in ints]),
-            zeros=torch.cat([part.zeros for part in ints]),
-        )
+    packed = [part for part in parts if not isinstance(part, Tensor)]
+    if dense and all(isinstance(part, TableWeight) for part in packed):  # Unsloth skips single matrices
+        return stack_dense([p if isinstance(p, Tensor) else p.dequantize().to(dense[0].dtype) for p in parts])
+    if all(_same_layout(parts[0], part) for part in parts):
+        fields: dict[str, Any] = {
+            name: torch.cat([getattr(p, name) for p in packed]) for name in by_row(packed[0])
+        }
+        return replace(packed[0], **fields)
     raise LoadError(
         "This checkpoint quantizes the query, key and value (or gate and up) matrices of one layer in "
         "different ways, and fastlook runs them as one. Load the unquantized model with quantize= instead."

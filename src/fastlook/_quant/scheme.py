@@ -6,11 +6,12 @@ from typing import Literal, get_args
 from fastlook._errors import InputError
 
 Kind = Literal["int8", "int4", "fp8"]
+StoredKind = Literal["nf4", "nvfp4"]
 Method = Literal["hqq", "gptq", "rtn"]
 
 WHOLE_ROW = -1  # the group size that GPTQ's tools use for one group a row
-DEFAULT_INT4_GROUP = 64
-_METHODS: dict[Kind, tuple[Method, ...]] = {  # the default comes first
+DEFAULT_INT4_GROUP, NVFP4_GROUP = 64, 16
+_METHODS: dict[str, tuple[Method, ...]] = {  # the default comes first
     "int4": ("hqq", "gptq", "rtn"),
     "int8": ("rtn", "gptq"),
     "fp8": ("rtn",),
@@ -26,11 +27,13 @@ def is_group_size(size: object) -> bool:
 class Scheme:
     """Once made, `group_size` is never None: it is a number of columns, or `WHOLE_ROW`."""
 
-    kind: Kind
+    kind: Kind | StoredKind
     group_size: int | None = None
-    stored: bool = field(default=False, compare=False)  # fp8 in groups can be read, but not asked for
+    stored: bool = field(default=False, compare=False)  # some can be read, but not asked for
 
     def __post_init__(self) -> None:
+        if self.stored:
+            return
         if self.kind not in get_args(Kind):
             raise InputError(f"Cannot quantize to {self.kind!r}. Choose int8, int4 or fp8.", "quantize")
         if self.group_size is None:
@@ -41,7 +44,7 @@ class Scheme:
                 f"not {self.group_size!r}.",
                 "group_size",
             )
-        if self.kind == "fp8" and self.group_size != WHOLE_ROW and not self.stored:
+        if self.kind == "fp8" and self.group_size != WHOLE_ROW:
             raise InputError("fp8 has one scale a row. Leave the group size out.", "group_size")
 
     def __str__(self) -> str:
@@ -49,15 +52,17 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind == "int4" else 8
+        return 8 if self.kind in ("int8", "fp8") else 4
 
     def group_columns(self, columns: int) -> int:
         """The width of a full group in a matrix of this many columns."""
         return self.group_size if self.group_size and self.group_size != WHOLE_ROW else columns
 
     def matrix_bytes(self, rows: int, columns: int) -> int:
-        """Codes, and four bytes a group: a float16 scale and zero, or fp8's float32 scale."""
+        """Codes, and four bytes a group: a float16 scale and zero, or a float32 scale."""
         groups = -(-columns // self.group_columns(columns))
+        if self.kind == "nvfp4":  # one byte a group, and four a row
+            return rows * (columns // 2 + groups + 4)
         return rows * (columns * self.bits // 8 + 4 * groups)
 
     def choose_method(self, method: str | None) -> Method:

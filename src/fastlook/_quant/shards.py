@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastlook._errors import LoadError
 from fastlook._quant.scheme import is_group_size
-from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
+from fastlook._quant.weight import Fp8Weight, IntWeight, TableWeight, Weight, by_row
 
 
 def _copy(part: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
@@ -19,10 +20,8 @@ def _copy(part: Tensor, device: torch.device | None = None, dtype: torch.dtype |
 def take_rows(weight: Weight, span: slice | Tensor, device: torch.device, dtype: torch.dtype) -> Weight:
     if isinstance(weight, Tensor):
         return _copy(weight[span], device, dtype)
-    codes, scales = _copy(weight.codes[span]), _copy(weight.scales[span])
-    if isinstance(weight, Fp8Weight):
-        return Fp8Weight(codes, scales, weight.group_size)
-    return replace(weight, codes=codes, scales=scales, zeros=_copy(weight.zeros[span]))
+    fields: dict[str, Any] = {name: _copy(part[span]) for name, part in by_row(weight).items()}
+    return replace(weight, **fields)
 
 
 def take_columns(name: str, weight: Weight, span: slice, device: torch.device, dtype: torch.dtype) -> Weight:
@@ -35,6 +34,12 @@ def take_columns(name: str, weight: Weight, span: slice, device: torch.device, d
         if not is_group_size(group):
             raise _uneven(name, span)
         return Fp8Weight(_copy(weight.codes[:, span]), weight.scales[:, _groups(weight, span, group)], group)
+    if isinstance(weight, TableWeight):
+        group = math.gcd(span.stop - span.start, weight.group_size)
+        if not (group == weight.group_size or is_group_size(group)):
+            raise _uneven(name, span)
+        codes = _copy(weight.codes[:, span.start // 2 : span.stop // 2])
+        return TableWeight(codes, weight.scales[:, _groups(weight, span, group)], group, weight.row_scales)
     if weight.order is not None:
         raise LoadError(
             f"{name} is quantized in activation order (desc_act), so its groups cannot be split among "
@@ -49,7 +54,7 @@ def take_columns(name: str, weight: Weight, span: slice, device: torch.device, d
     return IntWeight(codes, weight.scales[:, groups], weight.zeros[:, groups], weight.bits, group)
 
 
-def _groups(weight: IntWeight | Fp8Weight, span: slice, size: int) -> Tensor:
+def _groups(weight: IntWeight | Fp8Weight | TableWeight, span: slice, size: int) -> Tensor:
     """Where a shard ends inside a group, smaller groups repeat its scale. The matrix stays the same."""
     return torch.arange(span.start, span.stop, size, device=weight.codes.device) // weight.group_size
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -77,19 +79,22 @@ class TableWeight:
     def shape(self) -> tuple[int, int]:
         return self.codes.shape[0], 2 * self.codes.shape[1]
 
-    @property
-    def values(self) -> tuple[float, ...]:
-        return NF4_VALUES if self.row_scales is None else FP4_VALUES
-
-    def unpacked_codes(self) -> Tensor:
-        return torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1)
-
-    def float_scales(self) -> Tensor:
-        return self.scales if self.row_scales is None else self.scales.float() * self.row_scales[:, None]
-
     def dequantize(self) -> Tensor:
-        scales = self.float_scales().repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
-        return scales.new_tensor(self.values)[self.unpacked_codes().int()] * scales
+        scales = self.scales if self.row_scales is None else self.scales.float() * self.row_scales[:, None]
+        values = _values(self.row_scales is None, scales.device)
+        codes = torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1)
+        return values[codes.int()] * scales.repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
+
+
+@cache
+def _values(is_nf4: bool, device: torch.device) -> Tensor:
+    """Kept, since a graph cannot hold a copy from the host."""
+    return torch.tensor(NF4_VALUES if is_nf4 else FP4_VALUES, dtype=torch.float32, device=device)
+
+
+def by_row(weight: IntWeight | Fp8Weight | TableWeight) -> dict[str, Any]:
+    """The fields that have an entry for each row."""
+    return {name: part for name, part in vars(weight).items() if isinstance(part, Tensor) and name != "order"}
 
 
 Weight = Tensor | IntWeight | Fp8Weight | TableWeight

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from fastlook._checkpoint.quantized.awq import AwqSource
+from fastlook._checkpoint.quantized.bitsandbytes import Nf4Source
 from fastlook._checkpoint.quantized.compressed import open_compressed
 from fastlook._checkpoint.quantized.fp8_blocks import open_fp8
 from fastlook._checkpoint.quantized.gptq import GptqSource
+from fastlook._checkpoint.quantized.nvfp4 import open_modelopt
 from fastlook._checkpoint.quantized.packed import PackedSource, Settings, unsupported
 from fastlook._checkpoint.quantized.saved import SavedSource
 from fastlook._checkpoint.sources import StoredSource
@@ -22,8 +24,15 @@ _FORMATS: dict[str, Callable[[StoredSource, Settings], PackedSource]] = {
     "gptq": GptqSource,
     "fp8": open_fp8,
     "compressed-tensors": open_compressed,
+    "bitsandbytes": Nf4Source,
+    "modelopt": open_modelopt,
 }
-_SETTINGS_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}  # of early releases
+# Those of early releases.
+_SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
 
 
 def unpack(
@@ -58,4 +67,6 @@ def _find_settings(raw_config: Mapping[str, Any], folder: Path) -> Any:
 def _unnamed_method(settings: Settings) -> str:
     if "load_in_4bit" in settings or "load_in_8bit" in settings:
         return "bitsandbytes"
+    if "quant_algo" in settings:
+        return "modelopt"
     return "a method that its config does not name"

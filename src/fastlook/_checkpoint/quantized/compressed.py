@@ -1,13 +1,14 @@
-"""The compressed-tensors format of llm-compressor: packed integers, or fp8."""
+"""The compressed-tensors format of llm-compressor: packed integers, fp8 or NVFP4."""
 
 import torch
 from torch import Tensor
 
 from fastlook._checkpoint.quantized.fp8_blocks import Fp8BlockSource
+from fastlook._checkpoint.quantized.nvfp4 import Fp8RowSource, Nvfp4Source
 from fastlook._checkpoint.quantized.packed import PackedSource, Settings, integer_scheme, unsupported
 from fastlook._checkpoint.sources import StoredSource
-from fastlook._quant.scheme import WHOLE_ROW, Scheme
-from fastlook._quant.weight import Fp8Weight, IntWeight
+from fastlook._quant.scheme import NVFP4_GROUP, WHOLE_ROW, Scheme
+from fastlook._quant.weight import IntWeight
 
 _NAME = "compressed-tensors"
 
@@ -21,6 +22,8 @@ def open_compressed(source: StoredSource, settings: Settings) -> PackedSource:
     if not groups or not all(isinstance(group, dict) and group.get("weights") for group in groups):
         raise unsupported(source, f"{_NAME} settings that describe no weights")
     first, *others = (_open_group(source, group, settings.get("format")) for group in groups)
+    if {type(each) for each in (first, *others)} == {Fp8RowSource, Nvfp4Source}:
+        return Nvfp4Source(source)
     if any(vars(other) != vars(first) for other in others):
         raise unsupported(source, f"several {_NAME} schemes at once")
     return first
@@ -35,25 +38,16 @@ def _open_group(source: StoredSource, group: Settings, default_layout: str | Non
     if (kind, bits) == ("float", 8) and layout in ("float-quantized", "naive-quantized"):
         # Activation scales are not read: fastlook scales each row of activations as it comes.
         if symmetric and strategy in ("tensor", "channel"):
-            return _Fp8Source(source, Scheme("fp8"))
+            return Fp8RowSource(source, Scheme("fp8"))
         if symmetric and strategy == "block":
             return Fp8BlockSource(source, weights.get("block_structure"), "weight_scale")
+    elif (kind, bits, group_size) == ("float", 4, NVFP4_GROUP) and symmetric:
+        return Nvfp4Source(source)
     elif kind == "int" and layout == "pack-quantized" and not inputs and strategy in ("group", "channel"):
         scheme = integer_scheme(source, _NAME, bits, group_size if strategy == "group" else WHOLE_ROW)
         return _IntSource(source, scheme, symmetric)
     name = f"w{bits}a{inputs.get('num_bits', 16)}"
     raise unsupported(source, f"{_NAME} {name} ({kind}, {layout}, a scale per {strategy})")
-
-
-class _Fp8Source(PackedSource):
-    marker = "weight_scale"
-
-    def read(self, module: str, rows: int, columns: int, device: torch.device) -> Fp8Weight:
-        codes = self.codes(f"{module}.weight", (rows, columns), device, torch.float8_e4m3fn)
-        stored = self.source.stored(f"{module}.weight_scale")
-        shape = tuple(stored.shape) if stored.numel() == 1 else (rows, 1)
-        scales = self.source.tensor(f"{module}.weight_scale", shape, device, torch.float32)
-        return Fp8Weight(codes, scales.flatten().expand(rows).contiguous())
 
 
 class _IntSource(PackedSource):

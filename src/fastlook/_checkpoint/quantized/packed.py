@@ -12,7 +12,7 @@ from fastlook._checkpoint.weights import WeightSource
 from fastlook._errors import LoadError
 from fastlook._quant.grid import pack_codes
 from fastlook._quant.scheme import Kind, Scheme, is_group_size
-from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
+from fastlook._quant.weight import IntWeight, Weight
 
 Settings = Mapping[str, Any]
 
@@ -27,7 +27,7 @@ class PackedSource(WeightSource):
         self.scheme = scheme
 
     @abstractmethod
-    def read(self, module: str, rows: int, columns: int, device: torch.device) -> IntWeight | Fp8Weight: ...
+    def read(self, module: str, rows: int, columns: int, device: torch.device) -> Weight: ...
 
     def _is_packed(self, name: str) -> bool:
         return name.endswith(".weight") and self.source.has(name.removesuffix("weight") + self.marker)
@@ -40,20 +40,26 @@ class PackedSource(WeightSource):
 
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
         if self._is_packed(name):
-            return self.read(name.removesuffix(".weight"), *shape, device)
+            weight = self.read(name.removesuffix(".weight"), *shape, device)
+            return weight.to(dtype) if isinstance(weight, Tensor) else weight
         return self.tensor(name, shape, device, dtype)
 
     def tensor(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
         if not self._is_packed(name):
-            if self.source.stored(name).dtype == torch.float8_e4m3fn:
+            stored = self.source.stored(name).dtype
+            if stored == torch.uint8 and not name.endswith(".weight"):
+                raise unsupported(self.source, f"4-bit experts that are fused in {name!r}")
+            if stored in (torch.float8_e4m3fn, torch.uint8):
+                kind = "packed" if stored == torch.uint8 else "fp8"
                 raise LoadError(
-                    f"Tensor {name!r} of {self.source.label} holds fp8 codes, but has no {self.marker}. "
+                    f"Tensor {name!r} of {self.source.label} holds {kind} codes, but has no {self.marker}. "
                     "Check that the weights and config.json belong to the same model."
                 )
             return self.source.tensor(name, shape, device, dtype)
         if len(shape) != 2:
             raise unsupported(self.source, f"{name!r} packed, which is no matrix")
-        return self.read(name.removesuffix(".weight"), shape[0], shape[1], device).dequantize().to(dtype)
+        weight = self.matrix(name, (shape[0], shape[1]), device, dtype)
+        return weight if isinstance(weight, Tensor) else weight.dequantize().to(dtype)
 
     def codes(self, name: str, shape: tuple[int, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
         """A tensor whose bits matter, so that no other dtype will do."""
@@ -116,6 +122,7 @@ def integer_scheme(source: StoredSource, method: str, bits: Any, group_size: Any
 def unsupported(source: StoredSource, what: str) -> LoadError:
     return LoadError(
         f"{source.label} is quantized with {what}, which fastlook cannot read. "
-        "It reads AWQ (4-bit gemm), GPTQ (4 and 8 bits), fp8 in blocks and compressed-tensors (w4a16, "
-        "w8a16, fp8). Use one of those, or load the unquantized model with quantize='int4' (--quantize int4)."
+        "It reads AWQ (4-bit gemm), GPTQ (4 and 8 bits), fp8 in blocks, bitsandbytes' nf4, ModelOpt's "
+        "NVFP4 and fp8, and compressed-tensors (w4a16, w8a16, fp8, NVFP4). "
+        "Use one of those, or load the unquantized model with quantize='int4' (--quantize int4)."
     )

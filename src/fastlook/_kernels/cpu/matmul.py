@@ -114,10 +114,10 @@ class Matmul:
             for offset, count in code.spans(width, 2 * lanes):
                 column = first + offset
                 xs = [[(x + column + half).load(lanes) for half in (0, lanes)] for x in inputs]
-                for start, feature_sums in zip(starts, sums, strict=True):
+                for feature, start, feature_sums in zip(features, starts, sums, strict=True):
                     place = matrix.at(start, column)
                     (place + ahead).prefetch()
-                    a, b = matrix.chunk(place, count)
+                    a, b = matrix.chunk(place, count, feature, column)
                     for (x_a, x_b), total in zip(xs, feature_sums, strict=True):
                         total.value = b.fma(x_b, a.fma(x_a, total.value))
             for feature, feature_sums, feature_totals in zip(features, sums, totals, strict=True):

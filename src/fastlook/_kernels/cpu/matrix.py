@@ -8,9 +8,11 @@ from torch import Tensor
 from fastlook._kernels.cpu.arithmetic import KINDS, halves, interleave, widen, write
 from fastlook._kernels.cpu.code import Code
 from fastlook._kernels.cpu.values import Pointer, Value
-from fastlook._quant.weight import Fp8Weight, IntWeight, Weight
+from fastlook._quant.scheme import NVFP4_GROUP
+from fastlook._quant.weight import FP4_VALUES, NF4_VALUES, Fp8Weight, IntWeight, TableWeight, Weight
 
-_BITS = {"int4": 4, "int8": 8, "fp8": 8, "i16": 16, "half": 16, "float": 32}
+_BITS = {"int4": 4, "nf4": 4, "nvfp4": 4, "int8": 8, "fp8": 8, "i16": 16, "half": 16, "float": 32}
+_TABLES = {"nf4": NF4_VALUES, "nvfp4": FP4_VALUES}
 _FP8_AS_HALF = 256  # the ratio of an e4m3 number to the float16 with the same exponent and fraction bits
 
 
@@ -34,7 +36,7 @@ class Layout:
     @property
     def is_paired(self) -> bool:
         """Whether a chunk unpacks into its even and odd columns, and not its two halves."""
-        return self.format in ("int4", "i16")
+        return self.format in ("int4", "i16", *_TABLES)
 
     def bytes_in(self, columns: int) -> int:
         return columns * _BITS[self.format] // 8
@@ -49,6 +51,14 @@ def describe(weight: Weight) -> tuple[Layout, tuple[Tensor, ...]]:
     if isinstance(weight, Fp8Weight):
         layout = Layout("fp8", rows, columns, min(weight.group_size or columns, columns))
         return layout, (weight.codes, weight.scales.float())
+    if isinstance(weight, TableWeight):
+        if weight.row_scales is None:
+            return Layout("nf4", rows, columns, min(weight.group_size, columns)), (
+                weight.codes,
+                weight.scales,
+            )
+        # Its groups are narrower than a chunk, so their scales take the zeros' place.
+        return Layout("nvfp4", rows, columns, columns), (weight.codes, weight.row_scales, weight.scales)
     return Layout(KINDS[weight.dtype], rows, columns, columns), (weight,)
 
 
@@ -58,21 +68,29 @@ class MatrixReader:
     def __init__(self, code: Code, layout: Layout) -> None:
         self._layout, self._lanes = layout, code.lanes
         self._codes = code.pointer("codes", "i8")
-        self._scales = code.pointer("scales", "float" if layout.format == "fp8" else "half")
+        self._scales = code.pointer("scales", "half" if layout.has_zeros else "float")
         self._zeros = code.pointer("zeros", "half")
 
     def row(self, row: Value) -> Pointer:
         return self._codes + row * self._layout.bytes_in(self._layout.columns)
 
     def at(self, row: Pointer, column: Value) -> Pointer:
-        return row + (column >> 1 if self._layout.format == "int4" else column * self._layout.bytes_in(1))
+        return row + (column >> 1 if _BITS[self._layout.format] == 4 else column * self._layout.bytes_in(1))
 
-    def chunk(self, start: Pointer, count: int) -> tuple[Value, Value]:
+    def chunk(self, start: Pointer, count: int, row: Value, column: Value) -> tuple[Value, Value]:
         """The codes of `count` columns as floats, then zeros."""
         form, lanes = self._layout.format, self._lanes
-        if form == "int4":
+        if _BITS[form] == 4:
             pairs = start.load(count // 2).resized(lanes).cast("zext", "i32")
-            return (pairs & 15).cast("sitofp", "float"), (pairs >> 4).cast("sitofp", "float")
+            if form == "int4":
+                return (pairs & 15).cast("sitofp", "float"), (pairs >> 4).cast("sitofp", "float")
+            a, b = (pairs & 15).look_up(_TABLES[form]), (pairs >> 4).look_up(_TABLES[form])
+            if form == "nf4":
+                return a, b
+            stored = self._zeros.view("i8") + (row * self._layout.columns + column) // NVFP4_GROUP
+            places = [min(2 * lane, count - 1) // NVFP4_GROUP for lane in range(lanes)]
+            scales = self._as_floats(stored.load(count // NVFP4_GROUP).pick(places))
+            return a * scales, b * scales
         if form == "i16":
             pairs = start.view("i16").load(count).resized(2 * lanes).view("i32")
             return (pairs << 16).view("float"), (pairs & -65536).view("float")
@@ -84,7 +102,7 @@ class MatrixReader:
         """A chunk, dequantized and in stored order. Lanes past `count` hold no meaning."""
         start, group = self.at(self.row(row), column), column // self._layout.group_size
         (start + 4096).prefetch()
-        a, b = self.chunk(start, count)
+        a, b = self.chunk(start, count, row, column)
         if zero := self.zero(row, group):
             a, b = a - zero, b - zero
         if scale := self.scale(row, group):
@@ -94,13 +112,14 @@ class MatrixReader:
     def _as_floats(self, codes: Value) -> Value:
         if self._layout.format == "int8":
             return codes.cast("zext", "i32").cast("sitofp", "float")
-        if self._layout.format == "fp8":
+        if self._layout.format in ("fp8", "nvfp4"):
             codes = ((codes.cast("sext", "i16") << 7) & ~0x4000).view("half")
         return widen(codes)
 
     def scale(self, row: Value, group: Value) -> Value | None:
-        if self._layout.format == "fp8":
-            return (self._scales[row * self._layout.groups + group] * _FP8_AS_HALF).repeat(self._lanes)
+        if self._layout.format in ("fp8", *_TABLES):
+            scale = self._scales[row * self._layout.groups + group]
+            return (scale if self._layout.format == "nf4" else scale * _FP8_AS_HALF).repeat(self._lanes)
         return self._of_group(self._scales, row, group)
 
     def zero(self, row: Value, group: Value) -> Value | None:

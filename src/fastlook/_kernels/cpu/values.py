@@ -1,6 +1,7 @@
 """Numbers, vectors and pointers of a kernel that is being written. Operators on them emit LLVM code."""
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol, Union
 
@@ -135,6 +136,20 @@ class Value:
             return self._derive(f"extractelement {self}, i32 {places[0]}", lanes=1)
         mask = f"<{len(places)} x i32> <{', '.join(f'i32 {place}' for place in places)}>"
         return self._derive(f"shufflevector {both}, {mask}", lanes=len(places))
+
+    def look_up(self, table: Sequence[float]) -> "Value":
+        """The float at each lane's index. LLVM makes one permutation of each vector of the table."""
+        if len(table) > self.lanes:
+            within = self & (self.lanes - 1)
+            return within.look_up(table[: self.lanes]).where(
+                self < self.lanes, within.look_up(table[self.lanes :])
+            )
+        entries = ", ".join(str(constant(self.code, entry, "float")) for entry in table)
+        vector, found = type_of("float", self.lanes), "poison"
+        for lane in range(self.lanes):
+            entry = self.code.assign(f"extractelement {vector} <{entries}>, {self.pick([lane])}")
+            found = self.code.assign(f"insertelement {vector} {found}, float {entry}, i32 {lane}")
+        return Value(self.code, found, "float", self.lanes)
 
     def repeat(self, lanes: int) -> "Value":
         return self if self.lanes == lanes else self.pick([0] * lanes)

@@ -3,15 +3,15 @@
 #pragma once
 #include <nf4.cuh>
 
-enum { DENSE, INT8, INT4, FP8, GROUPED_FP8, NF4, FP4 };
+enum { DENSE, INT8, INT4, FP8, GROUPED_FP8, NF4, NVFP4 };
 #define HAS_SLABS (FORMAT != 0 && FORMAT != 3)
 
 // A row is a run of 64-byte segments. Four lanes take 16 bytes of one each, which hold OCTETS runs of
 // eight columns. A step is two segments.
 constexpr bool HAS_ZEROS = FORMAT == INT8 || FORMAT == INT4;
-constexpr bool SCALES_SUMS = HAS_SLABS && FORMAT != FP4;     // what `decode` gives still lacks its group's scale
-constexpr bool SCALES_ROWS = FORMAT == FP8 || FORMAT == FP4;  // or its row's, which is a float32
-constexpr int OCTETS = FORMAT == DENSE ? 1 : FORMAT == INT4 || FORMAT == NF4 || FORMAT == FP4 ? 4 : 2;
+constexpr bool SCALES_SUMS = HAS_SLABS && FORMAT != NVFP4;     // what `decode` gives still lacks its group's scale
+constexpr bool SCALES_ROWS = FORMAT == FP8 || FORMAT == NVFP4;  // or its row's, which is a float32
+constexpr int OCTETS = FORMAT == DENSE ? 1 : FORMAT == INT4 || FORMAT == NF4 || FORMAT == NVFP4 ? 4 : 2;
 constexpr int SEGMENT_COLUMNS = 32 * OCTETS, STEP_COLUMNS = 2 * SEGMENT_COLUMNS;
 constexpr int STEPS = ceil_div(K, STEP_COLUMNS), ROW_BYTES = HAS_SLABS ? STEPS * 128 : K * 2 / OCTETS;
 constexpr int SPAN = GROUP ? GROUP : STEP_COLUMNS, STEP_GROUPS = STEP_COLUMNS / SPAN;
@@ -53,10 +53,10 @@ INLINE unsigned fp8_pair(unsigned four, unsigned selector) {
 }
 
 // Columns 2 * pair and 2 * pair + 1 of an octet. Codes are dropped into a float's mantissa, not converted.
-// FP4 also needs its entry of `RowScales`, which holds an fp8 scale for each 16 of 64 columns.
+// NVFP4 also needs its entry of `RowScales`, which holds an fp8 scale for each 16 of 64 columns.
 INLINE unsigned decode(const uint4& bytes, int octet, int pair, unsigned scales = 0) {
   if (FORMAT == NF4) return nf4_pair(word(bytes, octet), pair);
-  if (FORMAT == FP4) {
+  if (FORMAT == NVFP4) {
     const unsigned codes = word(bytes, octet) >> 4 * pair & 0x000f000f;
     const unsigned tiny = BF16 ? codes * 0x1040 & 0x81c081c0 : (codes << 9 | codes << 12) & 0x8e008e00;
     const unsigned scale = fp8_pair(scales, 0x8080 + 0x1111 * (octet % 2 * 2 + threadIdx.x % 4 / 2));
