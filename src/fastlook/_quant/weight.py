@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,5 +55,47 @@ class Fp8Weight:
         return self.codes.float() * self.scales.repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
 
 
-Weight = Tensor | IntWeight | Fp8Weight
+# fmt: off
+NF4_VALUES = (
+    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
+    -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
+    0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941,
+    0.7229568362236023, 1.0,
+)
+# fmt: on
+FP4_VALUES = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+
+
+@dataclass(frozen=True, eq=False)
+class TableWeight:
+    """A matrix whose entries are values[code] * scale: nf4, or NVFP4, which also scales each row."""
+
+    codes: Tensor  # uint8 [rows, columns / 2], even columns in the low half
+    scales: Tensor  # [rows, groups], float32 for nf4 and float8_e4m3fn for NVFP4; the last group may be short
+    group_size: int  # 32, 64 or a multiple of 128 for nf4, and 16 for NVFP4
+    row_scales: Tensor | None = None  # float32 [rows]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.codes.shape[0], 2 * self.codes.shape[1]
+
+    def dequantize(self) -> Tensor:
+        scales = self.scales if self.row_scales is None else self.scales.float() * self.row_scales[:, None]
+        values = _values(self.row_scales is None, scales.device)
+        codes = torch.stack((self.codes & 15, self.codes >> 4), dim=-1).flatten(1)
+        return values[codes.int()] * scales.repeat_interleave(self.group_size, dim=1)[:, : self.shape[1]]
+
+
+@cache
+def _values(is_nf4: bool, device: torch.device) -> Tensor:
+    """Kept, since a graph cannot hold a copy from the host."""
+    return torch.tensor(NF4_VALUES if is_nf4 else FP4_VALUES, dtype=torch.float32, device=device)
+
+
+def by_row(weight: IntWeight | Fp8Weight | TableWeight) -> dict[str, Any]:
+    """The fields that have an entry for each row."""
+    return {name: part for name, part in vars(weight).items() if isinstance(part, Tensor) and name != "order"}
+
+
+Weight = Tensor | IntWeight | Fp8Weight | TableWeight
 Quantizer = Callable[[Tensor], Weight]
