@@ -20,7 +20,7 @@ gpu = pytest.mark.gpu
         (1, (272, 272), 80, 16, "gate", None, BF16),
         (5, (48,), 2320, 32, "residual", None, FP16),
         (40, (528, 36, 3, 3), 64, 16, "store", None, FP16),
-        (35, (64,), 128, 16, "residual", "int8", BF16),
+        (70, (64,), 128, 16, "residual", "int8", BF16),
         *(
             pytest.param(rows, parts, columns, rank, step, kind, BF16, marks=gpu)
             for rows, rank, kind in (

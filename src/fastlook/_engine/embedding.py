@@ -24,7 +24,7 @@ _KEYS = ("text", "image", "video", "instruction")
 
 
 class Embedding(NamedTuple):
-    """As `Model._measure` takes it."""
+    """As `measuring` takes it."""
 
     prompt: Any
     images: Any

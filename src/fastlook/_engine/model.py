@@ -5,31 +5,34 @@ import time
 import weakref
 from collections import abc
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self, Unpack, cast
 
 import numpy as np
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
-from fastlook._engine import scoring
+from fastlook._engine import measuring, scoring
 from fastlook._engine.adapters import adapter_number
 from fastlook._engine.answer import Answer, Stats
 from fastlook._engine.builder import build_engine, explaining_memory
 from fastlook._engine.config import EngineConfig
 from fastlook._engine.embedding import Embedder, is_conversation
 from fastlook._engine.failures import out_of_memory
+from fastlook._engine.held_pictures import HeldPictures
 from fastlook._engine.many import outcomes_in_order
 from fastlook._engine.options import Options
 from fastlook._engine.reply import plan_reply
 from fastlook._engine.request import Outcome, Request
-from fastlook._engine.settings import Settings, read_settings
+from fastlook._engine.settings import Settings, read_settings, whole_number
+from fastlook._engine.siblings import Siblings
 from fastlook._engine.streams import Action, AsyncStream, Send, Start, Stream, final_answer
 from fastlook._engine.worker import Worker
 from fastlook._errors import FastlookError, GenerationError, InputError
 from fastlook._limits import Limits
-from fastlook._media.reader import ImageSource, snapshot
+from fastlook._media.reader import ImageSource, bytes_in, snapshot
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import Vocabulary
 from fastlook._prompt.grammar import Grammars
@@ -37,12 +40,13 @@ from fastlook._prompt.messages import has_video_part
 from fastlook._prompt.prompt import Prompt
 from fastlook._runtime.memory import release_unused
 from fastlook._runtime.runner import Runner
-from fastlook._runtime.sampling import Sampling
 from fastlook._runtime.sequence import Sequence, Trace
 
 PromptInput = str | abc.Sequence[Mapping[str, Any]]
 Images = ImageSource | abc.Sequence[ImageSource] | None
 _CLIPS_AT_ONCE = 8
+_MOST_ANSWERS = 1024
+_WITH_MEDIA = "prompt", "images", "videos"
 
 
 class BaseModel:
@@ -101,6 +105,8 @@ class Model(BaseModel):
         self._window = self._runner.plan.max_running + 16
         self._backlog = 0  # see `outcomes_in_order`
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
+        is_reread = config.draft not in (None, "ngram")  # a draft model sizes pictures in its own way
+        self._pictures = HeldPictures(None if is_reread else family.vision)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
         self._scorer = scoring.Scorer(
@@ -134,6 +140,22 @@ class Model(BaseModel):
         """`stream` for asyncio."""
         return AsyncStream(self._starter(prompt, images, options, streams=True))
 
+    def generate_n(
+        self, n: int, prompt: PromptInput, images: Images = None, **options: Unpack[Options]
+    ) -> list[Answer]:
+        """`n` answers that share one reading of the prompt. Answer i uses `seed + i`."""
+        n, seed, siblings = whole_number("n", n, 1, _MOST_ANSWERS), options.get("seed"), Siblings()
+        with ExitStack() as stack:
+            streams = []
+            for index in range(n):
+                own = (
+                    options if seed is None or not index else {**options, "seed": (int(seed) + index) % 2**64}
+                )
+                streams.append(
+                    stack.enter_context(Stream(self._starter(prompt, images, own, siblings=siblings)))
+                )
+            return list(map(final_answer, streams))
+
     def generate_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Answer]:
         """Runs dicts of `generate`'s arguments together. The first error is raised, and stops the rest."""
         return _all_of(self._outcomes(requests), "This was request {}. generate_each goes on past errors.")
@@ -151,10 +173,8 @@ class Model(BaseModel):
         **options: Unpack[Options],
     ) -> list[float]:
         """For each candidate, the log-probability that the answer begins with it."""
-        plan = self._scorer.candidates(candidates, _is_prefilled(options))
-        return scoring.value_of(
-            final_answer(Stream(self._measure(prompt, images, options, plan), waits=True))
-        )
+        start = measuring.scores(self, prompt, images, options, candidates)
+        return scoring.value_of(final_answer(Stream(start, waits=True)))
 
     def classify(
         self, prompt: PromptInput, images: Images = None, *, labels: abc.Sequence[str], **options: Any
@@ -177,7 +197,10 @@ class Model(BaseModel):
             raise InputError("inputs is empty. Give at least one text or picture.", "inputs")
         given = {**options, "instruction": instruction, "dimensions": dimensions}
         outcomes = outcomes_in_order(
-            items, lambda item: Stream(self._embedding(item, None, given)), self._window
+            items,
+            lambda item: Stream(measuring.embedding(self, item, None, given)),
+            self._window,
+            is_full=self._pictures.is_full,
         )
         vectors = np.stack([scoring.value_of(each) for each in _all_of(outcomes, "This was input {}.")])
         return vectors[0] if is_one else vectors
@@ -203,7 +226,10 @@ class Model(BaseModel):
         # They begin later, and by then an iterator may have refilled its dict, its messages and its images.
         copy = dict if isinstance(requests, list | tuple) else self._snapshot
         copies = (copy(request) if isinstance(request, Mapping) else request for request in requests)
-        return outcomes_in_order(copies, self._begin, self._window, self._weigh, self._backlog)
+        size_of = _bytes_of if copy is not dict else lambda _: 0  # a list's pictures are held anyway
+        return outcomes_in_order(
+            copies, self._begin, self._window, self._weigh, self._backlog, self._pictures.is_full, size_of
+        )
 
     def _weigh(self, request: object) -> int:
         """A request holds its decoded frames while it waits, so few with clips are begun at once."""
@@ -214,7 +240,7 @@ class Model(BaseModel):
 
     def _snapshot(self, request: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            name: snapshot(value, self.limits) if name in ("prompt", "images", "videos") else value
+            name: snapshot(value, self.limits) if name in _WITH_MEDIA else value
             for name, value in request.items()
         }
 
@@ -224,6 +250,16 @@ class Model(BaseModel):
         options = dict(request)
         return Stream(self._starter(options.pop("prompt"), options.pop("images", None), options))
 
+    def _astream(
+        self,
+        prompt: PromptInput,
+        images: Images,
+        options: Mapping[str, Any],
+        streams: bool,
+        siblings: Siblings,
+    ) -> AsyncStream:
+        return AsyncStream(self._starter(prompt, images, options, streams, siblings=siblings))
+
     def _starter(
         self,
         prompt: PromptInput,
@@ -231,15 +267,16 @@ class Model(BaseModel):
         options: Mapping[str, Any],
         streams: bool = False,
         trace: Trace | None = None,
+        siblings: Siblings | None = None,
     ) -> Start:
         if options.get("labels") is not None:
-            return self._labelling(prompt, images, options, streams)
-        started = time.perf_counter()
+            return measuring.labels(self, prompt, images, options, streams)
+        started, shared = time.perf_counter(), siblings or Siblings()
 
         def start(send: Send) -> tuple[Action, Action]:
             self._worker.check_open()
             settings = read_settings(options, self._defaults, self._vocab_size)
-            built = self._build(prompt, images, options, settings)
+            built = shared.prompt or self._pictures.shrink(self._build(prompt, images, options, settings))
             reply = plan_reply(
                 built.token_ids, settings, self._prompts, self._grammars, self._vocabulary, self._end_tokens
             )
@@ -257,55 +294,19 @@ class Model(BaseModel):
                 sequence.reading = scoring.prompt_reading(sequence, settings.prompt_logprobs)
             self._check_known(max(built.text_ids(), default=0))
             request = Request(sequence, reply, self._vocabulary, started, send, streams)
-            # These hold the model for as long as the stream lives.
-            return lambda: self._worker.submit(request), lambda: self._worker.cancel(request)
+            shared.prompt, shared.last, sequence.follows = built, sequence, shared.last
+            return partial(self._submit, request), partial(self._cancel, weakref.ref(request))
 
         return start
 
-    def _labelling(
-        self, prompt: PromptInput, images: Images, options: Mapping[str, Any], streams: bool
-    ) -> Start:
-        others = dict(options)
-        plan = self._scorer.labels(others.pop("labels"), _is_prefilled(options))
-        start = self._measure(prompt, images, others, plan)
-        return lambda send: start(scoring.as_labelled(send, streams))
+    def _submit(self, request: Request) -> None:
+        self._worker.submit(request)
+        self._pictures.add(request.sequence)
 
-    def _embedding(self, item: Any, images: Images, options: Mapping[str, Any]) -> Start:
-        return self._measure(*self._embedder.prepare(item, images, options), embeds=True)
-
-    def _relevance(self, prompt: PromptInput, images: Images, options: Mapping[str, Any]) -> Start:
-        given = {name: value for name, value in options.items() if value is not None}
-        return self._measure(prompt, images, {**self._embedder.limits, **given}, self._scorer.relevance)
-
-    def _measure(
-        self,
-        prompt: Any,
-        images: Images,
-        options: Mapping[str, Any],
-        plan: scoring.Plan,
-        embeds: bool = False,
-    ) -> Start:
-        """Starts a request that writes nothing, and whose outcome holds what `plan` reads."""
-        started = time.perf_counter()
-
-        def start(send: Send) -> tuple[Action, Action]:
-            self._worker.check_open()
-            settings = read_settings(options, {}, self._vocab_size)
-            scoring.check_options(options, settings.thinking)
-            if self._prompts.thinking.is_possible and not embeds and not _is_prefilled(options):
-                settings = read_settings({**options, "thinking": False}, {}, self._vocab_size)
-            trunk = Sequence(self._build(prompt, images, options, settings, embeds), Sampling(), 1)
-            trunk.adapter = adapter_number(options.get("adapter"), self.adapters)
-            self._check_known(max(trunk.prompt.text_ids(), default=0))
-            readers = scoring.Measurement(trunk, plan, started, send).readers()
-
-            def cancel() -> None:
-                for reader in reversed(readers):
-                    self._worker.cancel(reader)
-
-            return lambda: self._worker.submit(*readers), cancel
-
-        return start
+    def _cancel(self, reference: "weakref.ref[Request]") -> None:
+        """Through this a stream holds its model, but not the pictures of a finished request."""
+        if request := reference():
+            self._worker.cancel(request)
 
     def _build(
         self,
@@ -346,8 +347,8 @@ class Model(BaseModel):
             )
 
 
-def _is_prefilled(options: Mapping[str, Any]) -> bool:
-    return bool(options.get("raw") or options.get("continue_final_message"))
+def _bytes_of(request: object) -> int:
+    return bytes_in(list(map(request.get, _WITH_MEDIA))) if isinstance(request, Mapping) else 0
 
 
 def _all_of(outcomes: Generator[Outcome, None, None], note: str) -> list[Answer]:

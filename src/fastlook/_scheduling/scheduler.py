@@ -28,6 +28,7 @@ class Progress:
     two_way: tuple[slice, ...] = ()  # rows that see one another, so that no chunk may end among them
     shares_prefix: bool = True
     prompt_length: int = 0
+    follows: "Progress | None" = None  # one with the same prompt, whose prefill it waits for
     adapter: int = 0  # each has its own prefixes
     # A branch goes on from its trunk's end. It waits for the trunk's pages, and copies the unfilled one.
     trunk: "Progress | None" = None
@@ -246,6 +247,9 @@ class Scheduler(Generic[S]):
         if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
             return False
         sequence = self.waiting[0]
+        leader, shared = sequence.follows, (sequence.prompt_length - 1) // self._page_size
+        if leader and leader.table >= 0 and leader.published < shared:
+            return False
         found, tail, cached = self._find_hit(sequence)
         if sequence.awaits_trunk or not self._is_encoded(sequence, cached):
             return False
@@ -266,7 +270,7 @@ class Scheduler(Generic[S]):
             self._copies += [(group, source, own)] * (own != source)
         if sequence.reused is None:
             sequence.reused = sequence.computed
-        sequence.table = self._free_tables.pop()
+        sequence.table, sequence.follows = self._free_tables.pop(), None
         self.running.append(self.waiting.popleft())
         return True
 

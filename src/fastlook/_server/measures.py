@@ -31,13 +31,15 @@ class MeasureEndpoint(CompletionEndpoint):
             async with turns, AsyncStream(lambda send: begin()(send)) as stream:
                 return await finish(stream)
 
-        async with self._images(completion, body) as images, self.served.admission.engine(count):
+        async with self._images(completion, body) as pages, self.served.admission.engine(count):
             connection.record.queue_ms = connection.record.elapsed_ms()
-            return await run_together(map(run, self._beginnings(completion, images or [])))
+            return await run_together(map(run, self._beginnings(completion, pages.images)))
 
     def _beginnings(self, completion: Completion, images: Sequence[Any]) -> list[Callable[[], "Start"]]:
+        from fastlook._engine import measuring
+
         model, kind, choices = self.served.model, cast(Numbers, completion.writer).kind, completion.choices
         if kind == "relevance":
-            return [partial(model._relevance, *pair) for pair in pairs(choices, images)]
-        begin = model._starter if kind == "labels" else model._embedding
-        return [partial(begin, choice.prompt, images or None, choice.options) for choice in choices]
+            return [partial(measuring.relevance, model, *pair) for pair in pairs(choices, images)]
+        begin = measuring.labels if kind == "labels" else measuring.embedding
+        return [partial(begin, model, choice.prompt, images or None, choice.options) for choice in choices]

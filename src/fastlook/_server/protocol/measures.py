@@ -221,7 +221,7 @@ def _completion(
     settings: Settings,
     field: str = "messages",
 ) -> Completion:
-    if not hasattr(model, "_measure"):
+    if not hasattr(model, "_scorer"):
         raise InputError(f"{model.name} is a speech model. Serve one that reads text.", "model")
     read = read_conversation(chat, transcript, {"messages": field}, model, settings)
     options: Any = {name: value for name, value in read.options.items() if name in PROMPT_OPTIONS}
