@@ -108,5 +108,5 @@ def _warps(problem: Problem, card: Card, is_lean: bool) -> tuple[int, int]:
     if problem.format != Format.DENSE and tiles_each == 3:
         return 3, min(4, warps_k)
     if problem.format != Format.DENSE and tiles_each == 2 and problem.steps > 32:
-        return (1, 16) if is_lean and problem.format == Format.INT4 else (2, warps_k)
+        return (1, 16) if is_lean and problem.format != Format.INT8 else (2, warps_k)
     return 1, warps_k

@@ -36,6 +36,11 @@ def choose_wide_tiling(problem: Problem, card: Card) -> WideTiling:
     return next(o for o in options if o.shared_bytes(problem) <= card.shared_bytes - _RESERVED_PER_BLOCK)
 
 
+def tall_tiling(problem: Problem) -> WideTiling:
+    """For more rows than one block takes."""
+    return WideTiling(16, 1, -(-problem.tiles // 16))
+
+
 def _divide(problem: Problem, blocks: int, warps: int) -> WideTiling:
     """A team's blocks wait for one another, so all must run at once."""
     shares = -(-problem.tiles // warps)

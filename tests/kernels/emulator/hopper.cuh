@@ -4,6 +4,7 @@
 
 inline void publish_copies() {}
 inline void begin_products() {}
+inline void await_products() {}
 template <int = 0> void finish_products() {}
 template <class Sums> void pin(Sums&) {}
 

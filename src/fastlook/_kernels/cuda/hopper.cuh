@@ -25,8 +25,11 @@ INLINE void pin(uint4 (&operands)[COUNT]) {
 }
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 template <int BATCHES_LEFT_RUNNING = 0>
+INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(BATCHES_LEFT_RUNNING) : "memory"); }
+template <int BATCHES_LEFT_RUNNING = 0>
 INLINE void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(BATCHES_LEFT_RUNNING) : "memory");
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+  await_products<BATCHES_LEFT_RUNNING>();
 }
 
 #if BF16

@@ -56,7 +56,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear(
     Totals totals;
 #pragma unroll 1
     for (unsigned turn = 0; turn < WARP_STEPS; turn++) {
-      const Fragment fragment = reader.next();
+      const Fragment fragment = reader.take();
+      reader.refill();
       if (const Place place = Place::of(warp, round, turn); place.has_columns() && (WARPS_N == 1 || tile < TILES))
         shared.activations.multiply(totals, fragment, ahead, place.step, x, rows);
     }

@@ -1,9 +1,10 @@
-// Up to 128 rows times a quantized matrix, on Hopper's warpgroup products.
+// Many rows times a quantized matrix, on Hopper's warpgroup products.
 //
 // Weights stream through the warps' rings as in linear.cu, and are scaled in registers. All warps of a block are
 // at the same step, so that one copy of that step of x serves them all.
 //
-// Constants, beside those of epilogue.cuh and stage.cuh: ROWS, the most rows of x; STAGES, the rings' depth.
+// Constants, beside those of epilogue.cuh and stage.cuh: ROWS, a block's rows of x; STAGES, the rings' depth.
+#define TEAMS_AXIS y  // blocks that read the same weights start together
 #include <hopper.cuh>
 #include <mailboxes.cuh>
 #include <ring.cuh>
@@ -29,12 +30,12 @@ INLINE void for_own_patches(int warp, int rows, Visit visit) {
 // apart. Moving x's columns to match is cheaper than moving the weights.
 INLINE void reorder(Patch& patch) {
   const unsigned lane = threadIdx.x % 32;
-  uint4 runs[2];
+  uint4 runs[2];  // odd rows take them in the other order, against bank conflicts
 #pragma unroll
-  for (int run = 0; run < 2; run++) runs[run] = load_matrices<false>(&patch[lane % 8][octet_column(lane / 8, run) / 8 ^ lane % 8]);
+  for (int run = 0; run < 2; run++) runs[run] = load_matrices<false>(&patch[lane % 8][octet_column(lane / 8, run ^ lane % 2) / 8 ^ lane % 8]);
   __syncwarp();
 #pragma unroll
-  for (int run = 0; run < 2; run++) patch[lane / 4][(4 * run + lane % 4) ^ lane / 4] = runs[run];
+  for (int run = 0; run < 2; run++) patch[lane / 4][(4 * (run ^ lane / 4 % 2) + lane % 4) ^ lane / 4] = runs[run];
 }
 
 // Small fp8 scales would lose their bits in fp16.
@@ -57,7 +58,9 @@ struct Scaling {
   }
 };
 
-INLINE void multiply(float (&sums)[EIGHTS][4], const Fragment& weights, unsigned x) {
+// Calls `meanwhile` once the tensor cores have work, and returns while they still do.
+template <class Work>
+INLINE void multiply(float (&sums)[EIGHTS][4], const Fragment& weights, unsigned x, Work meanwhile) {
 #pragma unroll
   for (int first = 0; first < 2 * OCTETS; first += RUNS) {
     uint4 a[2 * RUNS];
@@ -77,18 +80,19 @@ INLINE void multiply(float (&sums)[EIGHTS][4], const Fragment& weights, unsigned
       const int slice = 2 * first + i;
       product_from_registers<ROWS, false>(sums, a[i], x, slice / 4 * ROWS * 128 + slice % 4 * 32);
     }
-    if (first + RUNS < 2 * OCTETS) finish_products<1>();
+    finish_products<1>();
+    if (first == 0) meanwhile();
   }
-  finish_products();
-  pin(sums);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide(
-    const uint4* x, int rows, const Byte* weights, const unsigned* scales, const Element* bias, void* out,
+    const uint4* x, int all_rows, const Byte* weights, const unsigned* scales, const Element* bias, void* out,
     const uint4*, float, float4* mailboxes, const float2* table, const int* slots, Element* cache) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)(memory + (-shared_address(memory) & 1023));
   const unsigned warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int rows_before = blockIdx.x * ROWS, rows = min(all_rows - rows_before, ROWS);
+  x += rows_before * (K / 8);
   Reader reader = {shared.rings[warp], {weights, scales}, warp};
   auto fetch_x = [&](unsigned count) {
     if (const Place place = Place::of(0, count); place.exists())
@@ -102,11 +106,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
         }
       });
   };
+  auto prepare = [&](unsigned count) {
+    const Fragment fragment = reader.take();
+    for_own_patches(warp, rows, [&](int nth, int, int) { reorder(shared.x[count % BUFFERS][nth]); });
+    if (FENCE) publish_copies();
+    return fragment;
+  };
   signal_next_kernel();
   reader.fill();
   wait_for_earlier_kernels();
 #pragma unroll
   for (int stage = 0; stage < STAGES; stage++) fetch_x(stage), commit_copies();
+  Fragment fragment = prepare(0);
 
 #pragma unroll 1
   for (unsigned round = 0, count = 0; tile_of(round, 0) < TILES; round++) {
@@ -114,13 +125,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
     pin(sums);
 #pragma unroll 1
     for (unsigned turn = 0; turn < PART_STEPS && Place::of(0, round, turn).has_columns(); turn++, count++) {
-      await_copies<STAGES - 1>();
-      __syncwarp();
-      for_own_patches(warp, rows, [&](int nth, int, int) { reorder(shared.x[count % BUFFERS][nth]); });
-      if (FENCE) publish_copies();
       __syncthreads();  // this step of x is whole, and the last one's buffer is free
-      fetch_x(count + STAGES);
-      multiply(sums, reader.next(), shared_address(shared.x[count % BUFFERS]));
+      multiply(sums, fragment, shared_address(shared.x[count % BUFFERS]), [&] { fetch_x(count + STAGES), reader.refill(); });
+      fragment = prepare(count + 1);
+      await_products();
+      pin(sums);
     }
 
     const unsigned tile = tile_of(round, warp);
@@ -128,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
     auto finish = [&]<int COUNT>(Output (&outputs)[COUNT], int first_eight, auto sums_of) {
 #pragma unroll
       for (int i = 0; i < COUNT; i++) {
-        outputs[i] = output_at(tile, ((first_eight + i / 2) * 8 + lane % 4 * 2 + i % 2) * 8 + lane / 4, rows);
+        outputs[i] = output_at(tile, (rows_before + (first_eight + i / 2) * 8 + lane % 4 * 2 + i % 2) * 8 + lane / 4, all_rows);
         if (outputs[i].live) outputs[i].load((const float*)scales, bias, (const Element*)out, table, slots);
       }
 #pragma unroll
@@ -147,9 +156,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
       float4* boxes = mailboxes + tile * (EIGHTS * SPLITS * 32) + lane;
 #pragma unroll
       for (int eight = 0; eight < EIGHTS; eight++)
-        if (8 * eight < rows) post(boxes + (eight * SPLITS + blockIdx.x % SPLITS) * 32, own(eight));
+        if (8 * eight < rows) post(boxes + (eight * SPLITS + blockIdx.y % SPLITS) * 32, own(eight));
 #pragma unroll 1
-      for (int eight = (blockIdx.x + warp) % SPLITS; 8 * eight < rows; eight += SPLITS) {
+      for (int eight = (blockIdx.y + warp) % SPLITS; 8 * eight < rows; eight += SPLITS) {
         Output outputs[2];
         finish(outputs, eight, [&](int) { return gather<SPLITS, 32>(boxes + eight * SPLITS * 32); });
       }

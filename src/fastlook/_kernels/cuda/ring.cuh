@@ -16,14 +16,17 @@ struct Reader {
     }
   }
 
-  INLINE Fragment next() {
+  INLINE Fragment take() const {
     await_copies<STAGES - 1>();
     __syncwarp();
-    const Fragment fragment(ring[slot]);
+    return Fragment(ring[slot]);
+  }
+
+  // Must follow each `take`.
+  INLINE void refill() {
     __syncwarp();
     fetch(ring[slot]);
     slot = slot + 1 == STAGES ? 0 : slot + 1;
-    return fragment;
   }
 
   INLINE void fetch(Stage& stage) {
