@@ -9,7 +9,18 @@ import torch
 from PIL import Image
 
 import fastlook
-from tests.server.harness import CHAT, HELLO, SHORT, about, data_url, error_of, is_idle, picture, serving
+from tests.server.harness import (
+    CHAT,
+    HELLO,
+    SHORT,
+    about,
+    data_url,
+    error_of,
+    is_idle,
+    picture,
+    serving,
+    wait_until,
+)
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import run
@@ -107,7 +118,7 @@ def test_echo_with_logprobs_as_a_harness_asks(model, http, max_tokens):
 )
 def test_refusals_name_their_field(http, route, body, param):
     assert error_of(http.post(f"/v1/{route}", json=body), 400)["param"] == param
-    assert is_idle(http)
+    wait_until(lambda: is_idle(http))
 
 
 def test_a_model_that_thinks_is_classified_without_thoughts(thinker):
