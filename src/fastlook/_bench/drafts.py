@@ -11,7 +11,8 @@ def drafting_figures(meter: Meter) -> dict[str, Any]:
     """A cycle drafts as many tokens as it may, and verifies them."""
     model = meter.model
     engine, before = model._worker.engine, model.stats()
-    assert engine and (speculator := engine.speculator)
+    speculator = engine and engine.speculator
+    assert speculator
     speculator.adapts, cycles = False, []
     for _ in range(meter.runs + 1):  # the first is a warm-up
         accepted = model.stats().accepted_tokens
