@@ -154,7 +154,8 @@ def test_windows_of_patches(fast_ops):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "tiles", "rows", "head_dim"), [(BF16, 2, 145, 64), (FP16, 1, 70, 72), (BF16, 3, 17, 16)]
+    ("dtype", "tiles", "rows", "head_dim"),
+    [(BF16, 2, 145, 64), (FP16, 1, 70, 72), (BF16, 3, 17, 16), (BF16, 1, 530, 80)],
 )
 def test_attention_within_tiles(fast_ops, dtype, tiles, rows, head_dim):
     ops, parts = fast_ops(dtype), (1.5 * torch.randn(tiles, rows, 3, 2, head_dim)).to(dtype)

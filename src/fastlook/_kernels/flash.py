@@ -100,10 +100,27 @@ def over_split_pages(
     launcher(merge, (-(-rows * heads * head_dim // (2 * _THREADS)),), parts, splits, rows, lengths, out)
 
 
+PATCH_TILING: tuple[int, int, int] | None = 3, 128, 1
+
+
+@cache
+def _patches_kernel(heads: int, head_dim: int, groups: int, keys: int, blocks: int) -> Kernel:
+    extra = head_dim > 64
+    shared = 128 * (3 * (2 * keys + (keys if extra else 8)) + (1 + extra) * 64 * groups) + 1024
+    tiling = {"GROUPS": groups, "KEYS": keys, "BLOCKS_PER_SM": blocks, "SHARED_BYTES": shared}
+    program = Program.of("flash_patches.cu", HEADS=heads, HEAD_DIM=head_dim, **tiling)
+    return Kernel(program, "flash_patches", 128 * groups, shared)
+
+
 def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Two-way attention. The three are [tiles, rows, heads, head_dim] slices of one contiguous tensor."""
     tiles, rows, heads, head_dim = queries.shape
     out = queries.new_empty(queries.shape)
+    if PATCH_TILING and head_dim <= 80:
+        grid = -(-rows // (64 * PATCH_TILING[0])), heads, tiles
+        arguments = queries, keys, values, queries.stride(1), rows, LOG2_E * head_dim**-0.5, out
+        launcher(_patches_kernel(heads, head_dim, *PATCH_TILING), grid, *arguments)
+        return out
     launcher(
         _kernel(heads, heads, head_dim, False),
         (_blocks(heads, head_dim), -(-rows // _QUERIES), tiles),

@@ -21,13 +21,14 @@ INLINE void pin(float (&sums)[BLOCKS][COUNT]) {
 template <int COUNT>
 INLINE void pin(uint4 (&operands)[COUNT]) {
 #pragma unroll
-  for (uint4& a : operands) asm volatile("" : "+r"(a.x), "+r"(a.y), "+r"(a.z), "+r"(a.w)::"memory");
+  for (int i = 0; i < COUNT; i++) asm volatile("" : "+r"(operands[i].x), "+r"(operands[i].y), "+r"(operands[i].z), "+r"(operands[i].w)::"memory");
 }
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int BATCHES_LEFT_RUNNING>
+INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(BATCHES_LEFT_RUNNING) : "memory"); }
 template <int BATCHES_LEFT_RUNNING = 0>
-INLINE void finish_products() {
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned %0;" ::"n"(BATCHES_LEFT_RUNNING) : "memory");
-}
+INLINE void finish_products() { commit_products(), await_products<BATCHES_LEFT_RUNNING>(); }
 
 #if BF16
 #define WGMMA(n) "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32.bf16.bf16 "
@@ -41,11 +42,15 @@ INLINE void finish_products() {
 #define LIST_32 LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LIST_64 LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-// s[64 x 64] (+)= a[64 x 16] * b[64 x 16] transposed, both in shared memory.
-template <bool ADD>
+// s[64 x COLUMNS] (+)= a[64 x 16] * b[COLUMNS x 16] transposed, both in shared memory. COLUMNS is 64 or 128.
+template <bool ADD, int COLUMNS = 64>
 INLINE void product_of_rows(float (*s)[4], unsigned a, unsigned b) {
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0;" WGMMA(64) "{" LIST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
-               : SUMS_32(0) : "l"(describe(a)), "l"(describe(b)), "n"((int)ADD));
+  if constexpr (COLUMNS == 64)
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0;" WGMMA(64) "{" LIST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
+                 : SUMS_32(0) : "l"(describe(a)), "l"(describe(b)), "n"((int)ADD));
+  else
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;" WGMMA(128) "{" LIST_64 "}, %64, %65, p, 1, 1, 0, 0; }"
+                 : SUMS_32(0), SUMS_32(8) : "l"(describe(a)), "l"(describe(b)), "n"((int)ADD));
 }
 
 // s[64 x COLUMNS] += a[64 x 16] in registers * b[16 x COLUMNS], which starts `offset` bytes after `start` in shared
