@@ -46,7 +46,10 @@ CASES = {
         family: (family, {"target_modules": "all-linear"})
         for family in ("llama", "llava_next", "smolvlm", "llava_onevision", "qwen2_5_vl", "qwen3_vl")
     },
-    **{name: (name, {"target_modules": "all-linear"}) for name in ("glm_ocr", "paddleocr_vl")},
+    **{
+        name: (name, {"target_modules": "all-linear"})
+        for name in ("glm_ocr", "paddleocr_vl", "qwen3_5", "gemma4")
+    },
     "rsLoRA": ("llama", {"use_rslora": True}),
     "patterns": ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"^model.layers.1.*q_proj": 20}}),
     **{name: ("llama", {"init_lora_weights": name}) for name in ("orthogonal", "mica", "nora")},

@@ -6,7 +6,7 @@ import torch
 import fastlook
 from fastlook._ops import compiled
 from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
-from tests.support.oracle import random_image
+from tests.support.oracle import random_image, reference_logits
 from tests.support.tracing import trace_logits
 
 EXACT = {"device": "cpu", "dtype": "float32", "context": 2048}
@@ -112,3 +112,13 @@ def test_inductor_on_a_gpu():
     with fastlook.load(folder, compile=True, **options) as model:
         logits = results(model)[-1]
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_unified"])
+def test_shared_keys_and_two_way_pictures(graphs, family):
+    folder, image = tiny_checkpoint(family), random_image(150, 90)
+    with fastlook.load(folder, compile=True, **EXACT) as model:
+        logits = trace_logits(model, "Why?", image, forced=FORCED)
+    torch.testing.assert_close(
+        logits, reference_logits(folder, "Why?", [image], forced=FORCED), atol=1e-3, rtol=0
+    )

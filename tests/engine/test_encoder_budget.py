@@ -60,7 +60,7 @@ def test_a_cancelled_picture_is_not_finished(monkeypatch):
         whole, advance, streams = len(list(filter(None, events))), model._runner.media.advance, []
         events.clear()
         monkeypatch.setattr(
-            model._runner.media, "advance", lambda wanted: (advance(wanted), streams[0].close())
+            model._runner.media, "advance", lambda *given: (advance(*given), streams[0].close())
         )
         with paused(model):
             streams.append(model.stream(**PICTURED[1]))

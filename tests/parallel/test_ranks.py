@@ -10,6 +10,7 @@ import fastlook
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.model import load_checkpoint
 from fastlook._parallel import launcher
+from tests.speculation.heads import MultiToken, head_of
 from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
 from tests.support.command import python
 from tests.support.oracle import random_image
@@ -150,3 +151,15 @@ def test_quantized_experts():
     with fastlook.load(folder, tensor_parallel=2, quantize="int4", context=2048, **EXACT) as model:
         assert model._runner.decoder.config.blocks[0].ffn.width == 32
         assert_like_one_process(model, folder, quantize="int4")
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_recurrent_layers_with_a_draft_head_and_shared_keys(family):
+    options = (
+        head_of(MultiToken, family).options
+        if family.startswith("qwen")
+        else {"model": tiny_checkpoint(family)}
+    )
+    with fastlook.load(**options, tensor_parallel=2, context=2048, **EXACT) as model:
+        assert_like_one_process(model, tiny_checkpoint(family))
+        assert bool(model.stats().drafted_tokens) == ("draft" in options)

@@ -1,5 +1,6 @@
 """The tiny checkpoints as GPTQ and AWQ would store them."""
 
+import re
 import shutil
 
 import torch
@@ -50,7 +51,7 @@ def packed_and_dense(family, root, settings):
     dense = tensors_of(family)
     packed, method, group_size = dict(dense), settings["quant_method"], settings["group_size"]
     act_order = settings.get("desc_act", method == "gptq")
-    for name in [name for name in dense if name.endswith("_proj.weight")]:
+    for name in [name for name in dense if re.search(r"(_proj|in_proj_qkv|in_proj_z)\.weight$", name)]:
         tensors, dense[name] = _packed_and_rounded(packed.pop(name), method, group_size, act_order)
         packed |= {name.removesuffix("weight") + key: tensor for key, tensor in tensors.items()}
     return copy_with(family, root / "packed", packed, settings), copy_with(family, root / "dense", dense)

@@ -73,3 +73,14 @@ def test_gptq_beats_hqq_on_examples_that_it_has_not_seen(manifest, tmp_path):
     judge = ("eval", model, "--data", manifest(*rows[8:], name="unseen.jsonl"), "--json", *ON_CPU)
     gptq, hqq = (json.loads(run(*judge, *way).out) for way in (("--against", out), ("--quantize", "int4")))
     assert 0 < gptq["kl_divergence"] < 0.5 * hqq["kl_divergence"]
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4"])
+def test_recurrent_layers_and_shared_keys_are_calibrated(family, manifest, tmp_path):
+    """On the examples that it saw, which shows that each layer was given its true inputs."""
+    seen = manifest(*({"image": f"{n}.png", "answer": "A red dog sits by it. " * 2} for n in range(2)))
+    model, out = tiny_checkpoint(family), tmp_path / "out"
+    assert run("quantize", model, out, "--to", "int4", "--calibration", seen, *ON_CPU).status == 0
+    judge = ("eval", model, "--data", seen, "--json", *ON_CPU)
+    gptq, hqq = (json.loads(run(*judge, *way).out) for way in (("--against", out), ("--quantize", "int4")))
+    assert 0 < gptq["kl_divergence"] < 0.5 * hqq["kl_divergence"]

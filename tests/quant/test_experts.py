@@ -42,8 +42,9 @@ def test_experts_are_quantized_while_loading(kind, tmp_path):
     ],
     ids=lambda settings: settings["quant_method"],
 )
-def test_packed_experts(settings, tmp_path):
-    assert_runs_like(*packed_and_dense(FAMILY, tmp_path, settings | {"group_size": 32}))
+@pytest.mark.parametrize("family", [FAMILY, "qwen3_5_moe_text", "gemma4_text"])
+def test_packed_experts_and_other_new_layers(settings, family, tmp_path):
+    assert_runs_like(*packed_and_dense(family, tmp_path, settings | {"group_size": 32}))
 
 
 def test_experts_in_activation_order_are_refused(tmp_path):

@@ -34,12 +34,23 @@ class Simulation:
     """A slot of the store holds every token up to its own, as a real key depends on them all."""
 
     def __init__(
-        self, first_pages, max_pages, max_running, chunk_rows, runs_ahead, windows=(None,), spare=False
+        self,
+        first_pages,
+        max_pages,
+        max_running,
+        chunk_rows,
+        runs_ahead,
+        windows=(None,),
+        spare=False,
+        two_way=False,
+        mixed_rows=None,
     ):
         self.max_pages, self.max_running, self.chunk_rows = max_pages, max_running, chunk_rows
         self.runs_ahead, self.spare, self.first_pages = runs_ahead, spare, first_pages
-        self.pools = [PagePool(at, first_pages, self._grow, each) for at, each in enumerate(windows)]
-        self.scheduler = Scheduler(self.pools, PAGE, max_running, chunk_rows)
+        self.two_way = two_way
+        reaches = [(PAGE + 1, True) if each == "recurrent" else (each, False) for each in windows]
+        self.pools = [PagePool(at, first_pages, self._grow, *reach) for at, reach in enumerate(reaches)]
+        self.scheduler = Scheduler(self.pools, PAGE, max_running, chunk_rows, mixed_rows=mixed_rows)
         self.store = {}
         self.live = []
         self.in_flight = []
@@ -60,6 +71,8 @@ class Simulation:
         for _ in range(max_tokens):
             expected.append(next_token(expected))
         request = Request(tokens=list(prompt), limit=len(expected), expected=expected, media=items)
+        request.prompt_length = len(prompt)
+        request.two_way = tuple(slice(item.start, item.stop) for item in items if self.two_way)
         self.live.append(request)
         self.scheduler.add(request)
         return request
@@ -77,7 +90,7 @@ class Simulation:
             request.features[item.key] = True
         chunks = self.scheduler.schedule()
         assert chunks or wanted or self.in_flight or not self.live, "stalled"
-        assert sum(chunk.rows for chunk in chunks) <= self.chunk_rows
+        assert sum(chunk.rows for chunk in chunks) <= self.chunk_rows + 2 * self.two_way
         sampled = self._forward(chunks, fails)
         self._deliver()
         if fails and chunks:
@@ -92,7 +105,7 @@ class Simulation:
         """Reads come before writes, so that a page shared within the step that writes it is caught."""
         unseen, writes, sampled = dict(self.in_flight), {}, []
         for request, cached, rows, samples, _ in chunks:
-            assert rows > 0
+            assert rows > 0 and not any(span.start < cached + rows < span.stop for span in request.two_way)
             tokens = request.tokens + ([unseen[request]] if request in unseen else [])
             assert cached + rows <= len(tokens) and samples == (cached + rows == len(tokens))
             assert all(
@@ -110,7 +123,7 @@ class Simulation:
                     slot, key = (group, pages[place // PAGE], place % PAGE), tuple(tokens[: place + 1])
                     if place < cached:
                         assert self.store.get(slot) == key, "read a key that is not its own"
-                    else:
+                    elif slot[1] or not pool.sparse:  # a state passes through the pages that nobody will read
                         assert slot not in writes and pool._holders.get(slot[1]) == 1, (
                             "wrote to a shared page"
                         )
@@ -152,7 +165,8 @@ class Simulation:
             assert all(prefix.pages[group] == page for page, prefix in pool._prefixes.items())
             assert pool._idle.keys() == pool._prefixes.keys() - pool._holders.keys()
             assert not pool.window or all(
-                len(pages) <= (pool.window + self.chunk_rows) // PAGE + 3 for pages in by_request
+                len(pages) <= (pool.window + max(self.chunk_rows, 3 * self.two_way)) // PAGE + 3
+                for pages in by_request
             )
         prefixes = list(scheduler._root.children.values())
         for prefix in prefixes:

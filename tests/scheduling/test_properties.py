@@ -25,7 +25,9 @@ class Machine(RuleBasedStateMachine):
         max_running=st.sampled_from([4, 8, 2, 1]),
         chunk_rows=st.sampled_from([7, 24, 3, 1]),
         runs_ahead=st.booleans(),
-        windows=st.sampled_from([(None,), (3, None), (4,), (None, 1)]),
+        windows=st.sampled_from([(None,), (3, None), (4,), (None, 1), ("recurrent", None)]),
+        two_way=st.booleans(),
+        mixed_rows=st.sampled_from([None, 1]),
         spare=st.booleans(),
     )
     def start(self, **sizes):
@@ -108,6 +110,10 @@ def free_a_page_too_soon(real):
     return lambda scheduler, pool, pages: real(scheduler, pool, pages + 1)
 
 
+def keep_no_state_for_the_next_step(real):
+    return lambda scheduler, sequence, end, drafted: real(scheduler, sequence, end, -2 * PAGE)
+
+
 def share_a_page_before_it_is_written(real):
     def advance(scheduler, sequence, *rest):
         chunk = real(scheduler, sequence, *rest)
@@ -141,6 +147,7 @@ def trust_a_failed_steps_pages(real):
         (PagePool, "release", leak_the_last_page),
         (Scheduler, "_find_prefix", ignore_what_came_before),
         (Scheduler, "_first_page", free_a_page_too_soon),
+        (Scheduler, "_pages_short", keep_no_state_for_the_next_step),
         (Scheduler, "_is_encoded", lambda real: lambda *_: True),
         (Scheduler, "_advance", share_a_page_before_it_is_written),
         (Scheduler, "_preempt", send_the_preempted_to_the_back),

@@ -41,7 +41,12 @@ class Engine:
         groups = enumerate(zip(runner.cache.pages, runner.decoder.config.reaches, strict=True))
         pools = [PagePool(group, pages, runner.grow_cache, *reach) for group, (pages, reach) in groups]
         self.scheduler = Scheduler[Sequence](
-            pools, PAGE_SIZE, runner.plan.max_running, runner.plan.chunk_rows, runner.plan.lookahead
+            pools,
+            PAGE_SIZE,
+            runner.plan.max_running,
+            runner.plan.chunk_rows,
+            runner.plan.lookahead,
+            runner.plan.mixed_rows,
         )
         self._clients: dict[Sequence, Client] = {}
         self._in_flight: StepOutput | None = None
@@ -131,8 +136,11 @@ class Engine:
     def _encode(self) -> bool:
         if not self.runner.media:
             return False
-        wanted = self.scheduler.schedule_media(self.runner.plan.encoder_budget)
-        self.runner.media.advance(wanted)
+        budget, rows = self.runner.plan.encoder_budget, self.runner.plan.mixed_rows
+        if rows and self.scheduler.is_decoding:
+            budget = min(budget, 3 * rows)
+        wanted = self.scheduler.schedule_media(budget)
+        self.runner.media.advance(wanted, budget)
         for sequence, _ in wanted:
             if sequence.failure and not sequence.finished:
                 self._synchronize()
@@ -180,7 +188,7 @@ class Engine:
             self.speculator.forget(sequence)
         client = self._clients.pop(sequence)
         if self.runner.media and not self._clients:
-            self.runner.media.advance([])
+            self.runner.media.advance([], 0)
         client.send(outcome)
 
     def _synchronize(self) -> None:

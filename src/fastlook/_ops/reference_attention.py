@@ -27,7 +27,9 @@ def visible(lengths: Tensor, keys: int, attention: Attention, ahead: Tensor | No
         seen &= distance <= window
         if ahead is not None and attention.two_way == "beyond":  # a picture's rows all end at one place
             ends = lengths + ahead
-            seen |= ends[:, None] == ends.new_zeros(keys).index_copy(0, lengths.long() - 1, ends)
+            seen |= ends[:, None] == ends.new_zeros(keys).index_copy(
+                0, (lengths.long() - 1).clamp(min=0), ends
+            )
     return seen
 
 

@@ -22,7 +22,7 @@ class MediaEncoder:
         self._keys: set[bytes] = set()  # of the work in progress
         self._work = self._encode([])
 
-    def advance(self, wanted: list[tuple[Sequence, MediaItem]]) -> None:
+    def advance(self, wanted: list[tuple[Sequence, MediaItem]], budget: int) -> None:
         """Spends one step's budget. A sequence gets its item's features once ready, or a `failure`."""
         missing = {item.key: item for _, item in wanted if item.key not in self._kept}
         for sequence, item in wanted:
@@ -35,7 +35,7 @@ class MediaEncoder:
             self.misses += len(missing)
         try:
             spent = 0.0
-            while spent <= self._plan.encoder_budget:
+            while spent <= budget:
                 spent += next(self._work)
         except StopIteration as end:
             self._keys = set()

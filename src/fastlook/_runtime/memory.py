@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastlook._errors import InputError, LoadError
+from fastlook._models.decoder import DecoderConfig
 from fastlook._models.family import Family
 from fastlook._ops.types import PAGE_SIZE
 from fastlook._quant.scheme import Scheme
@@ -28,6 +29,7 @@ _ALIGNMENT = 256
 _STATE_PAGES, _USUAL_STATE_PAGES = 11, 4
 _CPU_ENCODER_BUDGET = 96  # a block or two of one tile, since a CPU gains nothing from more at once
 DRAFT_LOOKAHEAD = 32
+_MIXED_STEP_PRODUCTS = 75 * 10**11  # about 25 ms on an H100
 _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 
 
@@ -35,6 +37,7 @@ _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
 class MemoryPlan:
     context: int
     chunk_rows: int  # the most rows in one step
+    mixed_rows: int | None  # fewer, for a step that also continues answers
     encoder_budget: int  # the most patches that are encoded between two steps
     max_running: int
     first_pages: tuple[int, ...]  # by cache group; each starts this large, and grows
@@ -136,6 +139,15 @@ def _max_running(chunk_rows: int) -> int:
     return max(8, chunk_rows // 12)
 
 
+def _mixed_rows(config: DecoderConfig, chunk_rows: int) -> int | None:
+    """Short steps keep streams smooth, and more of their tokens ride along with prompts at no cost.
+
+    Where a step must unpack the weights or read every expert, long ones are worth more.
+    """
+    rows = max(_MIXED_STEP_PRODUCTS // sum(map(math.prod, config.matrices)), 768)
+    return None if config.experts or rows >= chunk_rows else rows
+
+
 def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d*)?)\s*([a-z]*)\s*", str(size).lower())
     if not match or match[2] not in _UNITS or float(match[1]) * _UNITS[match[2]] < 1:
@@ -208,6 +220,7 @@ def plan_memory(
     return MemoryPlan(
         context=context,
         chunk_rows=chunk_rows,
+        mixed_rows=None if on_cpu or scheme else _mixed_rows(family.decoder, chunk_rows),
         encoder_budget=_CPU_ENCODER_BUDGET if on_cpu else 2 * chunk_rows,
         max_running=max_running,
         first_pages=tuple(first_pages),

@@ -60,7 +60,13 @@ class Scheduler(Generic[S]):
     """Oldest first. Steps run in order on one stream, so pages can be reused while a step is in flight."""
 
     def __init__(
-        self, pools: list[PagePool], page_size: int, max_running: int, chunk_rows: int, lookahead: int = 0
+        self,
+        pools: list[PagePool],
+        page_size: int,
+        max_running: int,
+        chunk_rows: int,
+        lookahead: int = 0,
+        mixed_rows: int | None = None,
     ) -> None:
         self.pools = pools
         self.waiting: deque[S] = deque()
@@ -69,10 +75,15 @@ class Scheduler(Generic[S]):
         self._root = Prefix()
         self._page_size = page_size
         self._chunk_rows = chunk_rows
+        self._mixed_rows = mixed_rows  # fewer, while answers are being written
         self._lookahead = lookahead  # places that a draft head writes past a step's rows
         self._free_tables = list(range(max_running - 1, -1, -1))
         self._running_cap: int | None = None
         self._suspects: set[S] = set()  # those in the last failed step; the cap lasts until they have ended
+
+    @property
+    def is_decoding(self) -> bool:
+        return any(each.computed >= each.prompt_length for each in self.running)
 
     def add(self, sequence: S) -> None:
         self.waiting.append(sequence)
@@ -129,7 +140,8 @@ class Scheduler(Generic[S]):
     def schedule(self, drafts: Mapping[S, list[int]] | None = None) -> list[Chunk[S]]:
         """A draft follows the last token of the step in flight, if there is one."""
         chunks: list[Chunk[S]] = []
-        budget, preemptions = self._chunk_rows, self.preemptions
+        budget = whole = self._mixed_rows if self._mixed_rows and self.is_decoding else self._chunk_rows
+        preemptions = self.preemptions
         # Not sooner: a page must not be shared within the step that writes it.
         for sequence in self.running:
             self._publish(sequence)
@@ -147,7 +159,7 @@ class Scheduler(Generic[S]):
             cuts = (cut for cut in sequence.cuts if cut > sequence.computed)
             end = min(sequence.length + len(draft), sequence.computed + most, *cuts)
             if span := next((span for span in sequence.two_way if span.start < end < span.stop), None):
-                overdraws = span.start <= sequence.computed and 2 * budget > self._chunk_rows
+                overdraws = span.start <= sequence.computed and 2 * budget > whole
                 end = span.stop if overdraws else span.start
             if end > sequence.computed and self._make_room(sequence, end, len(draft)):
                 chunks.append(self._advance(sequence, end, draft))

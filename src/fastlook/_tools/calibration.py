@@ -1,6 +1,6 @@
 """GPTQ over a whole decoder. The device holds one layer, its inputs' moments and one passage at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from fastlook._ops.types import Linear, Norm
 from fastlook._quant.gptq import quantize_gptq
 from fastlook._quant.scheme import Scheme
 from fastlook._quant.weight import IntWeight, Weight
+from fastlook._tools.inventory import take_inventory
 from fastlook._tools.passages import Passage, run_passage
 
 
@@ -23,9 +24,9 @@ def calibrate(
     family: Family, weights: Weights, passages: Sequence[Passage], scheme: Scheme
 ) -> Iterator[tuple[str, IntWeight]]:
     """Each layer's matrices by name. A layer sees what the earlier, quantized layers make of the passages."""
-    passages = list(passages)
+    passages, quantized = list(passages), take_inventory(family, weights.source).quantized
     for index in range(len(family.decoder.blocks)):
-        decoder, ops = _load_layer(family, weights, index)
+        decoder, ops = _load_layer(family, weights, index, quantized)
         for passage in passages:
             run_passage(decoder, passage, index)
         orders = decoder.config.blocks[0].mixer.projections(family.decoder.hidden_size)[0].orders
@@ -45,19 +46,21 @@ def calibrate(
         del decoder, ops
 
 
-def _load_layer(family: Family, weights: Weights, index: int) -> tuple[Decoder, "_WatchingOps"]:
+def _load_layer(
+    family: Family, weights: Weights, index: int, quantized: Container[str]
+) -> tuple[Decoder, "_WatchingOps"]:
     body = family.body(weights)
-    source = _OneLayer(weights.source, f"{body.prefix}layers.", index)
+    source = _OneLayer(weights.source, f"{body.prefix}layers.", index, quantized)
     ops = _WatchingOps(weights.device, weights.dtype, source)
     config = replace(family.decoder, blocks=family.decoder.blocks[index : index + 1])
-    return config.load_blocks(Loader(replace(body, source=source), ops)), ops
+    return config.load_blocks(Loader(replace(body, source=source), ops, stored_packed=True)), ops
 
 
 class _OneLayer(WeightSource):
     """Shows one layer as the first."""
 
-    def __init__(self, source: WeightSource, layers: str, index: int) -> None:
-        self._source = source
+    def __init__(self, source: WeightSource, layers: str, index: int, quantized: Container[str]) -> None:
+        self._source, self._quantized = source, quantized
         self._shown, self._stored = f"{layers}0.", f"{layers}{index}."
         self.unclaimed: list[tuple[str, int]] = []  # names and row counts of the matrices just read
 
@@ -71,7 +74,8 @@ class _OneLayer(WeightSource):
         return self._source.tensor(self._name(name), shape, device, dtype)
 
     def matrix(self, name: str, shape: tuple[int, int], device: torch.device, dtype: torch.dtype) -> Weight:
-        self.unclaimed.append((self._name(name), shape[0]))
+        if self._name(name) in self._quantized:
+            self.unclaimed.append((self._name(name), shape[0]))
         return self.tensor(name, shape, device, dtype)
 
 
