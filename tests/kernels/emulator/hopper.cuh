@@ -5,7 +5,7 @@
 inline void publish_copies() {}
 inline void begin_products() {}
 inline void commit_products() {}
-template <int> void await_products() {}
+template <int = 0> void await_products() {}
 template <int = 0> void finish_products() {}
 template <class Sums> void pin(Sums&) {}
 
