@@ -212,6 +212,11 @@ REFUSED = {
     "json_schema": ["{}", {"type": "nothing"}],
     "regex": [1, "("],
     "choices": [[], "yes", [1]],
+    "labels": [[], "yes", [1], [""]],
+    "adapter": [1, "none", ["a"]],
+    "prompt_logprobs": [*NOT_NUMBERS, -1, 21],
+    "videos": [[None]],
+    **{name: ["1", 0] for name in ("fps", "max_frames", "max_video_tokens")},
 }
 
 

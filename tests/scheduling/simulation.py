@@ -91,6 +91,8 @@ class Simulation:
         chunks = self.scheduler.schedule()
         assert chunks or wanted or self.in_flight or not self.live, "stalled"
         assert sum(chunk.rows for chunk in chunks) <= self.chunk_rows + 2 * self.two_way
+        for group, source, target in self.scheduler.take_copies():
+            self.store |= {(group, target, at): self.store.get((group, source, at)) for at in range(PAGE)}
         sampled = self._forward(chunks, fails)
         self._deliver()
         if fails and chunks:
@@ -120,7 +122,10 @@ class Simulation:
             }
             for group, (pool, pages) in enumerate(zip(self.pools, request.pages, strict=True)):
                 for place in range(max(cached + 1 - pool.window, 0) if pool.window else 0, cached + rows):
-                    slot, key = (group, pages[place // PAGE], place % PAGE), tuple(tokens[: place + 1])
+                    slot, key = (
+                        (group, pages[place // PAGE], place % PAGE),
+                        (request.adapter, *tokens[: place + 1]),
+                    )
                     if place < cached:
                         assert self.store.get(slot) == key, "read a key that is not its own"
                     elif slot[1] or not pool.sparse:  # a state passes through the pages that nobody will read
@@ -168,7 +173,7 @@ class Simulation:
                 len(pages) <= (pool.window + max(self.chunk_rows, 3 * self.two_way)) // PAGE + 3
                 for pages in by_request
             )
-        prefixes = list(scheduler._root.children.values())
+        prefixes = [child for root in scheduler._roots.values() for child in root.children.values()]
         for prefix in prefixes:
             assert prefix.pages or prefix.children, "a dead end stays in the tree"
             assert all(self.pools[group]._prefixes[page] is prefix for group, page in prefix.pages.items())

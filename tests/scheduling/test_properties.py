@@ -50,6 +50,19 @@ class Machine(RuleBasedStateMachine):
         prompt = [*self.asked[-1 - back % len(self.asked)].expected[:kept], token]
         self.ask([prompt], 4)
 
+    @rule(
+        prompt=PROMPTS,
+        endings=st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=4), min_size=1, max_size=3),
+        adapter=st.integers(0, 1),
+    )
+    def score(self, prompt, endings, adapter):
+        media = [(len(prompt) - 3, len(prompt), 1)] * (len(prompt) > 3)
+        trunk = self.simulation.add(prompt, 1, media)
+        trunk.is_awaited, trunk.adapter = True, adapter
+        for ending in endings:
+            branch = self.simulation.add(prompt + ending, 1, media)
+            branch.trunk, branch.prompt_length, branch.adapter = trunk, len(prompt), adapter
+
     @rule(turns=st.integers(1, 8))
     def run(self, turns):
         for _ in range(turns):
@@ -95,7 +108,7 @@ def leak_the_last_page(real):
 
 def ignore_what_came_before(real):
     def find_prefix(scheduler, sequence):
-        found, first = real(scheduler, sequence), scheduler._root.children
+        found, first = real(scheduler, sequence), scheduler._roots[0].children
         rest = sequence.tokens[len(found) * PAGE : -1]
         return found + [
             prefix

@@ -302,7 +302,7 @@ class Scheduler(Generic[S]):
             sequence.is_awaited, full = False, sequence.published
             tail = tuple(sequence.tokens[full * size : sequence.prompt_length])
             for pool, pages in zip(self.pools, sequence.pages, strict=True):
-                if full:  # a snapshot
+                if full and pool.sparse:  # a snapshot
                     pool.publish(sequence.prefix, pages[full - 1])
                 if tail:
                     pool.publish(sequence.prefix.child(tail), pages[full])
