@@ -59,3 +59,18 @@ def test_attention_over_fp8_pages(fast_ops, dtype, heads, kv_heads, head_dim, wi
     assert_rounds_to(REFERENCE.attend(queries, attention, cache, batch), expected, torch.float32, 100)
     actual = ops.attend(*(moved(value, ops.device, dtype) for value in (queries, attention, cache, batch)))
     assert_rounds_to(actual, expected, dtype, 3 if batch.long_runs else 2)  # whose keys are rounded again
+
+
+def test_one_model_may_have_caches_of_both_kinds(fast_ops):
+    ops, (batch, pages), attention = (
+        fast_ops(BF16),
+        make_batch([(20, 1), (5, 1)]),
+        attention_of(4, 2, 128, None),
+    )
+    fp8_cache.write(
+        cache := unwritten(pages, 2, 128), torch.arange(16 * pages), torch.randn(16 * pages, 2, 2, 128)
+    )
+    queries = torch.randn(2, 4, 128).bfloat16().float()
+    for each in cache, fp8_cache.widened(cache, BF16).float():
+        actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, each, batch)))
+        assert_rounds_to(actual, REFERENCE.attend(queries, attention, each, batch), BF16)

@@ -100,7 +100,8 @@ class Model(BaseModel):
         self._window = self._runner.plan.max_running + 16
         self._backlog = 0  # see `outcomes_in_order`
         self._prompts = PromptBuilder(checkpoint, family.vision, limits, self.context)
-        is_reread = config.draft not in (None, "ngram")  # a draft model sizes pictures in its own way
+        # A draft model sizes pictures in its own way.
+        is_reread = config.draft not in (None, "ngram") and not config.head
         self._pictures = HeldPictures(None if is_reread else family.vision)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)

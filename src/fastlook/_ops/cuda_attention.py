@@ -27,7 +27,7 @@ class CudaAttention(Ops):
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher) -> None:
         super().__init__(device, dtype)
         self.launcher = launcher
-        self._paged: dict[tuple[int, int, int], PagedAttention] = {}
+        self._paged: dict[tuple[int, int, int, torch.dtype], PagedAttention] = {}
         is_built = torch.backends.cuda.is_flash_attention_available()  # not on Windows
         self._has_torch_flash = is_built and device.type == "cuda" and launcher.card.architecture >= 80
         self._window_starts: tuple[list[int], Tensor] | None = None
@@ -83,10 +83,10 @@ class CudaAttention(Ops):
 
     def _paged_for(self, attention: Attention, cache: Tensor) -> PagedAttention:
         heads = attention.heads, attention.kv_heads, attention.head_dim
-        if heads not in self._paged:
+        if (key := (*heads, cache.dtype)) not in self._paged:  # a draft head's cache may be of the other kind
             is_dense = attention.qkv.weight.format == Format.DENSE
-            self._paged[heads] = PagedAttention(self.launcher, *heads, is_dense, is_fp8(cache))
-        return self._paged[heads]
+            self._paged[key] = PagedAttention(self.launcher, *heads, is_dense, is_fp8(cache))
+        return self._paged[key]
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
         if not self._has_torch_flash or attention.head_dim > _WIDEST_TORCH_HEAD:
