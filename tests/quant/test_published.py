@@ -172,7 +172,7 @@ def test_real_configs():
 def assert_runs_like(folder, dense_folder, images=None):
     forced = [40, 41, 42]
     with fastlook.load(folder, device="cpu", dtype="float32", context=512) as model:
-        assert not isinstance(model._runner.decoder.blocks[0].ffn.down.weight, torch.Tensor)
+        assert not isinstance(model._runner.decoder.blocks[0].ffn.linears[-1].weight, torch.Tensor)
         logits = trace_logits(model, "What is it?", images, forced=forced)
     expected = reference_logits(dense_folder, "What is it?", images, forced=forced)
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
