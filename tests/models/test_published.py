@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from fastlook._bench.presets import PRESETS
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.sources import TensorSource
 from fastlook._checkpoint.weights import Weights
@@ -126,3 +127,31 @@ def test_llava_prompt_ids(images):
     expected = reference_inputs(folder, "What is in the café?", pictures)["input_ids"][0].tolist()
     assert builder.build("What is in the café?", pictures).token_ids == expected
     assert expected.count(32000) == 576 * images
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Qwen3.5-0.8B", "Qwen3.5-9B", "Qwen3.5-27B", "Qwen3.6-35B-A3B"),
+        *(f"gemma-4-{size}-it" for size in ("E2B", "E4B", "26B-A4B", "31B")),
+        "gemma-3-4b-it",
+    ],
+)
+def test_todays_models_read_all_of_transformers_tensors_but_the_audio_towers(name):
+    with META:
+        model = transformers.AutoModelForImageTextToText.from_config(published_checkpoint(name).config)
+    source = TensorSource(
+        {
+            key: x
+            for key, x in model.state_dict().items()
+            if key != "lm_head.weight" or not model.config.tie_word_embeddings
+        }
+    )
+    family = family_of(published_checkpoint(name, source))
+    weights, ops = Weights(source, META, torch.bfloat16), Ops(META, torch.bfloat16)
+    family.load_decoders(Loader(weights, ops))
+    family.vision.load(weights, ops)
+    assert not [key for key in source.names() - source.used if "audio" not in key]
+    if preset := PRESETS.get(name.lower().removesuffix("-it")):
+        own = family_of(described(preset.config))
+        assert (own.decoder, own.vision.tower) == (family.decoder, family.vision.tower)

@@ -74,9 +74,9 @@ LOAD_FLAGS = {
 # What only `fastlook.load` does, and not the commands that load a model in their own way.
 RUNNING_FLAGS = {
     "draft": Flag(
-        str, "NAME", "Guess tokens ahead with ngram, int4 or a smaller model. Answers stay the same."
+        str, "NAME", "Draft tokens with mtp, ngram, int4, a head or a smaller model. Answers stay the same."
     ),
-    "speculate": Flag(int, "N", "Tokens that --draft guesses at a time. Default: 4."),
+    "speculate": Flag(int, "N", "The most tokens drafted at a time. Default: 3 to 7, by the drafter."),
     "tensor_parallel": Flag(int, "N", "Split the decoder over N GPUs, or N processes on a CPU."),
     "compile": Flag(bool, None, "Run on torch.compile instead of fastlook's kernels. Loads slowly."),
 }
