@@ -174,7 +174,12 @@ def test_a_schema_that_fails_in_mid_answer_is_the_clients_fault(http, caplog):
 
 @pytest.mark.parametrize(
     ("fields", "param"),
-    [({"prompt": [1, 2]}, "prompt[0]"), ({"suffix": "x"}, "suffix"), ({"echo": True, "logprobs": 0}, "echo")],
+    [
+        ({"prompt": [1, 2**40]}, "prompt[0]"),
+        ({"prompt": ["a", None]}, "prompt[1]"),
+        ({"suffix": "x"}, "suffix"),
+        ({"echo": True, "logprobs": 0, "stream": True}, "echo"),
+    ],
 )
 def test_bad_text_completions_are_refused_by_name(http, fields, param):
     assert error_of(http.post("/v1/completions", json={"prompt": "a"} | fields), 400)["param"] == param

@@ -13,6 +13,8 @@ _FIGURES = {
     "plain_decode_tok_s": "Decoding without drafts, tokens/s",
     "cycle_cost": "A cycle of drafts, in plain steps",
     "acceptance": "Share of drafts accepted",
+    "adapter_decode_tok_s": "Decoding with an adapter, tokens/s",
+    "labels_ms": "Classifying, ms",
     "http_ttft_ms": "First token over HTTP, ms",
     "http_decode_tok_s": "Decoding over HTTP, tokens/s",
     "images_per_s": "Images/s, submitted together",

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.random_nf4 import NF4, RandomNf4Source
-from fastlook._bench.random_weights import RandomSource
+from fastlook._bench.random_weights import RandomAdapter, RandomSource
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._checkpoint.checkpoint import Checkpoint
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import WeightSource
-from fastlook._engine.devices import starting_meanwhile
+from fastlook._engine.devices import choose_device, starting_meanwhile
 from fastlook._engine.model import Model, load_checkpoint
 from fastlook._engine.options import CHECKPOINT_PARTS, take_parts
 from fastlook._errors import InputError
@@ -49,6 +49,12 @@ def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwat
     if settings.preset and (head := PRESETS[settings.preset].drafters.get(options.get("draft", ""))):
         random = _TimedSource(RandomSource(checkpoint.config.model_type), weights_time)
         options["draft"] = partial(describe_head, options["draft"], random, head)
+    if settings.adapters:
+        device, names = (
+            choose_device(options.get("device")),
+            map("adapter-{}".format, range(settings.adapters)),
+        )
+        options["adapters"] = {name: RandomAdapter(name, device) for name in names}
     return load_checkpoint(checkpoint, **options)
 
 

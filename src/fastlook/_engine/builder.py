@@ -13,6 +13,7 @@ import torch
 
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._checkpoint.weights import Weights
+from fastlook._engine.adapters import adapter_bytes
 from fastlook._engine.config import EngineConfig
 from fastlook._engine.devices import choose_device, choose_dtype
 from fastlook._engine.drafters import Drafter, ModelDrafter, NgramDrafter, check_vocabulary
@@ -85,6 +86,7 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     held = memory.weight_bytes(family, dtype.itemsize, stored) if config.in_place else 0
     allowed, overhead = memory.measure_memory(device, held)
     reserved += config.head.weight_bytes(dtype.itemsize, _head_scheme(config)) if config.head else 0
+    reserved += adapter_bytes(config.unmerged, family.decoder, dtype.itemsize)
     allowed, overhead = (
         min(allowed // (group.sharing if group else 1), cap or allowed),
         overhead + config.reserved + reserved,
@@ -190,11 +192,13 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
         config.prepared,
         on_block,
         stored is not None,
+        adapters=config.unmerged,
     )
     decoders = family.load_decoders(loader, head, plan.embedding_on_host)
     memory.release_unused(ops.device)
     sampler = config.sampler(ops, decoders[-1], encoder) if config.sampler else Sampler(ops)
-    return Runner(family, decoders, encoder, sampler, plan, config.group, None if rank else config.head)
+    drafting = None if rank else config.head
+    return Runner(family, decoders, encoder, sampler, plan, config.group, drafting, bool(config.adapters))
 
 
 def _head_scheme(config: EngineConfig) -> Scheme | None:

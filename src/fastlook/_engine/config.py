@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._checkpoint.unmerged import Adapter
+from fastlook._engine.adapters import check_names, open_adapters
 from fastlook._engine.drafters import Drafter
 from fastlook._engine.settings import whole_number
 from fastlook._errors import InputError
@@ -41,6 +43,7 @@ class EngineConfig:
     tensor_parallel: int = 1
     compile: bool = False
     kv_dtype: str | None = None
+    adapters: Mapping[str, str | PathLike[str] | Adapter] | None = None
 
     group: Group | None = None  # this rank's connection to the others
     describe: Callable[[Checkpoint], Family] = family_of
@@ -58,6 +61,10 @@ class EngineConfig:
             raise InputError(f"compile must be True or False, not {self.compile!r}.", "compile")
         if whole_number("tensor_parallel", self.tensor_parallel, 1) > 1 and self.compile:
             raise InputError("tensor_parallel and compile do not work together. Keep one of them.", "compile")
+        if self.adapters is not None:
+            check_names(self.adapters)
+        if self.adapters and self.compile:
+            raise InputError("adapters and compile do not work together. Keep one of them.", "compile")
         if self.kv_dtype not in (None, "fp8"):
             raise InputError(f'kv_dtype must be "fp8" or left out, not {self.kv_dtype!r}.', "kv_dtype")
         if self.kv_dtype and self.compile:
@@ -105,6 +112,10 @@ class EngineConfig:
                 "speculate", self.speculate, 1, head.block_rows - 1 or _MOST_DRAFT_TOKENS
             )
         return head
+
+    @cached_property
+    def unmerged(self) -> list[Adapter]:
+        return open_adapters(self.adapters, self.checkpoint, self.family) if self.adapters else []
 
     @cached_property
     def scheme(self) -> Scheme | None:

@@ -8,14 +8,18 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
+import numpy as np
 import torch
 
 from fastlook._checkpoint.checkpoint import Checkpoint
+from fastlook._engine import measuring, scoring
+from fastlook._engine.adapters import adapter_number
 from fastlook._engine.answer import Answer, Stats
 from fastlook._engine.builder import build_engine, explaining_memory
 from fastlook._engine.config import EngineConfig
+from fastlook._engine.embedding import Embedder, is_conversation
 from fastlook._engine.failures import out_of_memory
 from fastlook._engine.held_pictures import HeldPictures
 from fastlook._engine.many import outcomes_in_order
@@ -55,6 +59,7 @@ class BaseModel:
         self.device: torch.device = engine.runner.ops.device
         self.dtype: torch.dtype = engine.runner.ops.dtype
         self.limits: Limits = limits
+        self.adapters: tuple[str, ...] = tuple(config.adapters or ())
         self.supports_video: bool = bool(config.family.vision and config.family.vision.video)
         with explaining_memory(self.device):
             self._worker = Worker(engine)
@@ -105,6 +110,10 @@ class Model(BaseModel):
         self._pictures = HeldPictures(None if is_reread else family.vision)
         self._vocabulary = Vocabulary(checkpoint, self._vocab_size)
         self._grammars = Grammars(checkpoint, self._vocab_size, limits)
+        self._scorer = scoring.Scorer(
+            self._prompts, self._vocabulary.spelled, self._end_tokens, self._vocab_size
+        )
+        self._embedder = Embedder(checkpoint, self._prompts, family.decoder.hidden_size, self.supports_images)
 
     @property
     def supports_tools(self) -> bool:
@@ -150,18 +159,52 @@ class Model(BaseModel):
 
     def generate_many(self, requests: Iterable[Mapping[str, Any]]) -> list[Answer]:
         """Runs dicts of `generate`'s arguments together. The first error is raised, and stops the rest."""
-        answers = []
-        with closing(self._outcomes(requests)) as outcomes:
-            for index, outcome in enumerate(outcomes):
-                if isinstance(outcome, FastlookError):
-                    outcome.add_note(f"This was request {index}. generate_each goes on past errors.")
-                    raise outcome
-                answers.append(outcome)
-        return answers
+        return _all_of(self._outcomes(requests), "This was request {}. generate_each goes on past errors.")
 
     def generate_each(self, requests: Iterable[Mapping[str, Any]]) -> Iterator[Answer | FastlookError]:
         """The lazy `generate_many`: yields an answer or an error for each request, in order."""
         return self._outcomes(requests)
+
+    def score(
+        self,
+        prompt: PromptInput,
+        images: Images = None,
+        *,
+        candidates: abc.Sequence[str],
+        **options: Unpack[Options],
+    ) -> list[float]:
+        """For each candidate, the log-probability that the answer begins with it."""
+        start = measuring.scores(self, prompt, images, options, candidates)
+        return scoring.value_of(final_answer(Stream(start, waits=True)))
+
+    def classify(
+        self, prompt: PromptInput, images: Images = None, *, labels: abc.Sequence[str], **options: Any
+    ) -> dict[str, float]:
+        """Each label's probability as the whole answer, likeliest first. They add up to 1."""
+        labels = scoring.checked_texts("labels", labels)
+        return cast(dict[str, float], self.generate(prompt, images, labels=labels, **options).labels)
+
+    def embed(
+        self,
+        inputs: Any,
+        *,
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        **options: Unpack[Options],
+    ) -> np.ndarray:
+        """A float32 vector of a text, a picture, a dict of both or messages. A list gets a row for each."""
+        is_one = not isinstance(inputs, list | tuple) or is_conversation(inputs)
+        if not (items := [inputs] if is_one else inputs):
+            raise InputError("inputs is empty. Give at least one text or picture.", "inputs")
+        given = {**options, "instruction": instruction, "dimensions": dimensions}
+        outcomes = outcomes_in_order(
+            items,
+            lambda item: Stream(measuring.embedding(self, item, None, given)),
+            self._window,
+            is_full=self._pictures.is_full,
+        )
+        vectors = np.stack([scoring.value_of(each) for each in _all_of(outcomes, "This was input {}.")])
+        return vectors[0] if is_one else vectors
 
     def speak(self, text: str, voice: Any = None, **options: Any) -> tuple[Any, int]:
         """Samples and their rate, from a speech model. docs/speech.md has the options."""
@@ -227,6 +270,8 @@ class Model(BaseModel):
         trace: Trace | None = None,
         siblings: Siblings | None = None,
     ) -> Start:
+        if options.get("labels") is not None:
+            return measuring.labels(self, prompt, images, options, streams)
         started, shared = time.perf_counter(), siblings or Siblings()
 
         def start(send: Send) -> tuple[Action, Action]:
@@ -245,6 +290,9 @@ class Model(BaseModel):
                 reply.grammar,
                 trace,
             )
+            sequence.adapter = adapter_number(options.get("adapter"), self.adapters)
+            if settings.prompt_logprobs is not None:
+                sequence.reading = scoring.prompt_reading(sequence, settings.prompt_logprobs)
             self._check_known(max(built.text_ids(), default=0))
             request = Request(sequence, reply, self._vocabulary, started, send, streams)
             shared.prompt, shared.last, sequence.follows = built, sequence, shared.last
@@ -262,7 +310,12 @@ class Model(BaseModel):
             self._worker.cancel(request)
 
     def _build(
-        self, prompt: PromptInput, images: Images, options: Mapping[str, Any], settings: Settings
+        self,
+        prompt: PromptInput,
+        images: Images,
+        options: Mapping[str, Any],
+        settings: Settings,
+        add_end: bool = False,
     ) -> Prompt:
         try:
             return self._prompts.build(
@@ -275,6 +328,7 @@ class Model(BaseModel):
                 tools=options.get("tools"),
                 template_options=settings.template_options,
                 continue_final_message=settings.continue_final_message,
+                add_end=add_end,
             )
         except MemoryError:
             raise out_of_memory("cpu") from None
@@ -286,8 +340,9 @@ class Model(BaseModel):
     def _check_known(self, token: int) -> None:
         """Some tokenizers have more tokens than their model, and a kernel would read past its table."""
         if token >= self._vocab_size:
+            name = self._token_name(token) or token
             raise InputError(
-                f"The prompt has {self._token_name(token)!r}, a token of the tokenizer that {self.name} "
+                f"The prompt has {name!r}, a token of the tokenizer that {self.name} "
                 "has no embedding for. Remove it.",
                 "prompt",
             )
@@ -295,6 +350,18 @@ class Model(BaseModel):
 
 def _bytes_of(request: object) -> int:
     return bytes_in(list(map(request.get, _WITH_MEDIA))) if isinstance(request, Mapping) else 0
+
+
+def _all_of(outcomes: Generator[Outcome, None, None], note: str) -> list[Answer]:
+    """The first error is raised, with its number in `note`, and stops the rest."""
+    answers = []
+    with closing(outcomes):
+        for index, outcome in enumerate(outcomes):
+            if isinstance(outcome, FastlookError):
+                outcome.add_note(note.format(index))
+                raise outcome
+            answers.append(outcome)
+    return answers
 
 
 def load_checkpoint(checkpoint: Checkpoint, limits: Limits | None = None, **options: Any) -> Model:

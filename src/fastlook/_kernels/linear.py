@@ -48,12 +48,12 @@ def row_buckets(card: Card, kind: Format) -> tuple[int, ...]:
     )
 
 
-def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, biased: bool) -> Plan:
+def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, bias_dims: int) -> Plan:
     constants = {"FORMAT": matrix.format, "N": matrix.rows, "K": matrix.columns, "GROUP": matrix.group}
     constants |= {
         "EPILOGUE": fusion.epilogue,
         "ACTIVATION": ACTIVATIONS.index(fusion.activation),
-        "BIAS": biased,
+        "BIAS": bias_dims,
     }
     constants |= {"HEADS": fusion.heads, "KV_HEADS": fusion.kv_heads, "HEAD_DIM": fusion.head_dim}
     buckets = row_buckets(card, matrix.format)

@@ -78,6 +78,7 @@ class SpeechModel(FrameModel):
 
     generate = stream = agenerate = astream = _refuse_to_write
     generate_n = generate_many = generate_each = _astream = _refuse_to_write
+    score = classify = embed = _refuse_to_write
 
     # For the server
 

@@ -64,6 +64,7 @@ class Block:
 
     def finish_rows(self, ops: Ops, rows: list[Tensor], wanted: Tensor | None) -> Tensor:
         if wanted is not None:
+            ops = ops.adapting(None if ops.adapters is None else ops.adapters[wanted])
             rows[:] = [each[wanted] for each in rows]
         return self.finish(ops, rows) if len(rows[0]) else rows[0]
 
