@@ -53,11 +53,11 @@ def other_server():
 
 
 def test_loads_run_on_one_model_and_the_last_is_traced(tiny, tmp_path):
-    loads = ["--load", "single", "--load", "c8", "--profile", tmp_path / "trace.json"]
+    loads = ["--load", "single", "--load", "c8", "--adapters", 2, "--profile", tmp_path / "trace.json"]
     done = run("bench", "--preset", tiny, "--device", "cpu", "--dtype", "float32", "--json", *loads)
     assert done.status == 0, done.err
     result = json.loads(done.out)
-    assert list(result["loads"]) == ["single", "c8"]
+    assert list(result["loads"]) == ["single", "c8", "single with adapters", "c8 with adapters"]
     for figures in result["loads"].values():
         assert 0 < figures["ttft_ms"] <= figures["worst_ttft_ms"] and figures["requests_per_s"] > 0
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]

@@ -11,6 +11,7 @@ from fastlook._engine.streams import final_answer
 from tests.speculation.heads import KINDS, head_of
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import VISION_FAMILIES, tiny_checkpoint, tiny_tokenizer
+from tests.support.command import run
 from tests.support.oracle import random_image, reference_inputs, reference_logits, with_forced
 from tests.support.tracing import start_trace, trace_logits
 
@@ -61,10 +62,11 @@ def test_a_mixed_batch_matches_peft_and_caches_stay_apart(family, options, tmp_p
             model.generate("Hi", adapter="other")
 
 
-def test_an_adapter_on_a_quantized_base(tmp_path):
-    expected = peft_logits(save_adapter("qwen2", tmp_path), "qwen2", None)
+def test_an_adapter_on_a_base_that_is_stored_quantized(tmp_path):
+    expected = peft_logits(save_adapter("qwen2", tmp_path / "a"), "qwen2", None)
+    assert run("quantize", tiny_checkpoint("qwen2"), tmp_path / "base", "--to", "int8").status == 0
     with fastlook.load(
-        tiny_checkpoint("qwen2"), dtype="float32", quantize="int8", adapters={"a": tmp_path}
+        tmp_path / "base", device="cpu", dtype="float32", adapters={"a": tmp_path / "a"}
     ) as model:
         adapted, plain = (trace_logits(model, QUESTION, forced=FORCED, adapter=name) for name in ("a", None))
     assert (adapted - expected).norm() < 0.03 * expected.norm() < (plain - expected).norm() / 4

@@ -58,6 +58,12 @@ def test_embeddings_with_openais_client(model, http):
     assert body["data"][0]["embedding"] == pytest.approx(expected, abs=1e-4)
 
 
+def test_more_inputs_than_the_queue_holds_take_turns(model):
+    with serving(model, max_queue=2) as http:
+        data = http.post("/v1/embeddings", json={"input": list("abcde")}).json()["data"]
+    assert data[4]["embedding"] == pytest.approx(model.embed("e"), abs=1e-4)
+
+
 def test_rerank_asks_yes_or_no(checkpoint, monkeypatch):
     judge = (
         "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "

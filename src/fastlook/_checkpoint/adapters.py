@@ -76,7 +76,7 @@ def apply_adapter(base: Checkpoint, files: Files, settings: Mapping[str, Any]) -
     if base.scheme is not None:
         raise LoadError(
             f"An adapter cannot be merged into {base.name}, which is stored quantized. "
-            "Load the unquantized model with the adapter, and pass `quantize`."
+            "Keep it unmerged with adapters= or --lora, or load the unquantized model and pass `quantize`."
         )
     config = copy.deepcopy(base.config)
     text = config.get_text_config()

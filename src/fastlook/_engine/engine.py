@@ -175,7 +175,7 @@ class Engine:
         if token < 0:
             return not_finite(self.runner.ops.dtype)
         sequence.tokens.append(token)
-        self._totals["generated"] += 1
+        self._totals["generated"] += sequence.writes
         if sequence.generated == 1:
             self._totals.update(prompt=sequence.prompt_length, cached=sequence.reused or 0)
         try:

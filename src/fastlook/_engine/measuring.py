@@ -60,7 +60,7 @@ def _measure(
         built = model._pictures.shrink(model._build(prompt, images, options, settings, embeds))
         model._check_known(max(built.text_ids(), default=0))
         trunk = Sequence(built, Sampling(), 1)
-        trunk.adapter = adapter_number(options.get("adapter"), model.adapters)
+        trunk.writes, trunk.adapter = False, adapter_number(options.get("adapter"), model.adapters)
         measurement = scoring.Measurement(trunk, plan, started, send)
         reference = weakref.ref(measurement)  # so that a stream does not hold the pictures once it is over
 

@@ -16,7 +16,7 @@ from fastlook._engine.answer import Answer, Piece, Timings
 from fastlook._engine.options import PROMPT_OPTIONS
 from fastlook._engine.request import Event
 from fastlook._engine.streams import Send
-from fastlook._errors import ContextLengthError, FastlookError, InputError, LimitError
+from fastlook._errors import ContextLengthError, FastlookError, GenerationError, InputError, LimitError
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._runtime.readings import TokenReading
 from fastlook._runtime.sequence import Sequence
@@ -65,6 +65,9 @@ class Measurement:
             self._send(outcome)
         elif not self._left:
             value, trunk, ms = self._result(), self._trunk, 1e3 * (time.perf_counter() - self._started)
+            if np.isnan([*value.values()] if isinstance(value, dict) else value).any():
+                self._send(GenerationError("The model's logits are not numbers. Its weights may be damaged."))
+                return
             timings = Timings(ms, 0, ms)
             self._send(Measured("", [], trunk.prompt_length, trunk.reused or 0, "stop", timings, value=value))
 

@@ -131,6 +131,8 @@ class Runner:
             )
         if not sequences:
             return None, sequences
+        if read and not any(each.writes for each in sequences):  # their tokens only show if states are finite
+            return result[: len(sequences), :16].float().contiguous(), sequences
         return (result if _ends_in_logits(shape) else decoder.logits(result))[: len(sequences)], sequences
 
     def sample(self, logits: Tensor, sequences: list[Sequence]) -> StepOutput:

@@ -39,6 +39,7 @@ class Sequence(Progress):
         self.grammar = grammar
         self.trace = trace
         self.reading: Reading | None = None
+        self.writes = True  # or else only its reading is wanted, and its one token is dropped
         self.prompt_length = len(prompt.token_ids)
         self.position_shift = int(prompt.positions.max()) + 1 - self.prompt_length  # for generated tokens
         self.penalties = Penalties.of(sampling, prompt.text_ids())

@@ -86,7 +86,7 @@ class CompletionEndpoint(Endpoint):
 
     async def answer(self, connection: Connection) -> None:
         completion, body = await self._read(connection.take_body())
-        with self.served.admission.answers(len(completion.choices)), _naming_fields(completion):
+        with self.served.admission.answers(self._places(completion)), _naming_fields(completion):
             answers = await connection.while_connected(self._run(completion, body, connection))
         usage, record = completion.usage(answers), connection.record
         waited_ms = record.queue_ms or 0
@@ -98,6 +98,10 @@ class CompletionEndpoint(Endpoint):
         else:
             whole = json.dumps(completion.writer.whole(answers, usage))
             await connection.respond(Response(whole, media_type="application/json"))
+
+    def _places(self, completion: Completion) -> int:
+        """In the queue."""
+        return len(completion.choices)
 
     async def _read(self, raw: bytes) -> tuple[Completion, Body]:
         def read() -> tuple[Completion, Body]:

@@ -9,7 +9,7 @@ from fastlook._server.connection import Connection, run_together
 from fastlook._server.endpoints import CompletionEndpoint, finish
 from fastlook._server.protocol.body import Body
 from fastlook._server.protocol.completion import Completion
-from fastlook._server.protocol.measures import Numbers, pairs
+from fastlook._server.protocol.measures import Numbers, judging, rerank_inputs
 
 if TYPE_CHECKING:
     from fastlook import Answer
@@ -19,13 +19,16 @@ _AT_ONCE = 64  # of one request's inputs, so that a long list shares the engine 
 
 
 class MeasureEndpoint(CompletionEndpoint):
+    def _places(self, completion: Completion) -> int:
+        return min(len(completion.choices), _AT_ONCE, self.served.settings.max_queue or _AT_ONCE)
+
     def _builder(self, completion: Completion, images: list[Any]) -> Callable[[], object]:
         return lambda: [begin()(lambda _: None) for begin in self._beginnings(completion, images)]
 
     async def _run(self, completion: Completion, body: Body, connection: Connection) -> list["Answer"]:
         from fastlook._engine.streams import AsyncStream
 
-        turns, count = asyncio.Semaphore(_AT_ONCE), min(len(completion.choices), _AT_ONCE)
+        turns = asyncio.Semaphore(count := self._places(completion))
 
         async def run(begin: Callable[[], "Start"]) -> "Answer":
             async with turns, AsyncStream(lambda send: begin()(send)) as stream:
@@ -40,6 +43,11 @@ class MeasureEndpoint(CompletionEndpoint):
 
         model, kind, choices = self.served.model, cast(Numbers, completion.writer).kind, completion.choices
         if kind == "relevance":
-            return [partial(measuring.relevance, model, *pair) for pair in pairs(choices, images)]
+            question, documents, options = rerank_inputs(choices[0], images)
+
+            def judge(document: list[Any]) -> "Start":
+                return measuring.relevance(model, judging(question, document), None, options)
+
+            return [partial(judge, document) for document in documents]
         begin = measuring.labels if kind == "labels" else measuring.embedding
         return [partial(begin, model, choice.prompt, images or None, choice.options) for choice in choices]

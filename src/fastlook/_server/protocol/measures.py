@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, cast
 
 from pydantic import BeforeValidator, Field
@@ -164,44 +165,36 @@ def plan_rerank(fields: dict[str, Any], model: "Model", settings: Settings) -> C
 
     numbers = Numbers("relevance", settings.served_name or model.name, body)
     chat = ChatRequest.read(request.shared(fields))
-    # For now each choice has the query, every document and the task. See `pairs`.
+    # For now each choice has the query, every document and the task. See `rerank_inputs`.
     prompts = [transcript.messages] * len(request.documents)
     own = {"instruction": request.instruction}
     return _completion(prompts, own, chat, transcript, numbers, model, settings, "documents")
 
 
-def pairs(choices: Sequence[Choice], images: Sequence[Any]) -> list[tuple[Any, list[Any], dict[str, Any]]]:
-    """The prompt, pictures and options that judge each document of `plan_rerank`, once the files are read."""
-    options: dict[str, Any] = dict(choices[0].options)
-    task, media = (
-        options.pop("instruction"),
-        {"image": iter(images), "video": iter(options.pop("videos", ()))},
-    )
+def rerank_inputs(choice: Choice, images: Sequence[Any]) -> tuple[list[Any], list[list[Any]], dict[str, Any]]:
+    """From a choice of `plan_rerank` whose files have been read: the question, the documents and options."""
+    options: dict[str, Any] = dict(choice.options)
+    media = {"image": iter(images), "video": iter(options.pop("videos", ()))}
     query, *documents = (
         [
-            part | {kind: next(media[kind])} if (kind := part["type"]) in media else part
+            part | {kind: next(media[kind])} if (kind := part["type"]) in media else part["text"]
             for part in cast(dict[str, Any], message)["content"]
             if part.get("text") != ""
         ]
         or ["NULL"]
-        for message in choices[0].prompt
+        for message in choice.prompt
     )
-    return [
-        ([{"role": "system", "content": _JUDGE}, {"role": "user", "content": _joined(parts)}], [], options)
-        for document in documents
-        for parts in ([f"<Instruct>: {task}<Query>:", *query, "\n<Document>:", *document],)
-    ]
+    question = ["<Instruct>: ", options.pop("instruction"), "<Query>:", *query, "\n<Document>:"]
+    return question, documents, options
 
 
-def _joined(parts: list[Any]) -> list[Any]:
+def judging(question: list[Any], document: list[Any]) -> list[dict[str, Any]]:
     """Texts that touch become one, so that no template puts anything between them."""
-    joined: list[Any] = []
-    for part in (part if isinstance(part, str) else part.get("text", part) for part in parts):
-        if joined and isinstance(part, str) and isinstance(joined[-1], str):
-            joined[-1] += part
-        else:
-            joined.append(part)
-    return joined
+    content: list[Any] = []
+    for is_text, parts in groupby(question + document, lambda part: isinstance(part, str)):
+        run = list(parts)
+        content += ["".join(run)] if is_text else run
+    return [{"role": "system", "content": _JUDGE}, {"role": "user", "content": content}]
 
 
 def _transcript(chat: ChatRequest) -> Transcript:
