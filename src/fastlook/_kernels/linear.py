@@ -10,7 +10,7 @@ from fastlook._kernels.launcher import Card, Kernel, Launcher
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import ACTIVATIONS
 from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
-from fastlook._kernels.wide_tiling import WIDE_BUCKETS, choose_wide_tiling, tall_tiling
+from fastlook._kernels.wide_tiling import WIDE_BUCKETS, choose_wide_tiling
 
 _NARROW = 3072  # below this, tiles of 16 features are too few to keep every multiprocessor reading
 
@@ -36,7 +36,7 @@ class Fusion(NamedTuple):
 
 class Plan(NamedTuple):
     kernel: Kernel
-    grid: tuple[int, ...]
+    blocks: int
     normalizes: bool  # False if the norm was asked for and its input does not fit in shared memory
     mailboxes: int = 0  # of 16 bytes, which must be zero, for blocks to add up their parts
 
@@ -57,10 +57,10 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
     }
     constants |= {"HEADS": fusion.heads, "KV_HEADS": fusion.kv_heads, "HEAD_DIM": fusion.head_dim}
     buckets = row_buckets(card, matrix.format)
-    bucket = next((bucket for bucket in buckets if rows <= bucket), buckets[-1])
+    bucket = next(bucket for bucket in buckets if rows <= bucket)
     problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, bucket, norm)
     if buckets != ROW_BUCKETS and bucket in WIDE_BUCKETS:
-        return _plan_wide(card, problem, rows, constants)
+        return _plan_wide(card, problem, constants)
     if matrix.format == Format.DENSE and rows == 1 and min(matrix.rows, matrix.columns) < _NARROW:
         return _plan_matvec(problem, constants)
     tiling = choose_tiling(problem, card)
@@ -83,11 +83,11 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
     )
     teams = min(card.multiprocessors // tiling.splits, problem.tiles) if tiling.resident else problem.tiles
     mailboxes = (tiling.splits > 1) * problem.tiles * 8 * problem.rows * tiling.splits * tiling.warps_k
-    return Plan(kernel, (teams * tiling.splits,), norm and tiling.staged, mailboxes)
+    return Plan(kernel, teams * tiling.splits, norm and tiling.staged, mailboxes)
 
 
-def _plan_wide(card: Card, problem: Problem, rows: int, constants: dict[str, int]) -> Plan:
-    tiling = choose_wide_tiling(problem, card) if rows <= problem.rows else tall_tiling(problem)
+def _plan_wide(card: Card, problem: Problem, constants: dict[str, int]) -> Plan:
+    tiling = choose_wide_tiling(problem, card)
     size = tiling.shared_bytes(problem)
     program = Program.of(
         "linear_wide.cu",
@@ -97,21 +97,18 @@ def _plan_wide(card: Card, problem: Problem, rows: int, constants: dict[str, int
         WARPS_K=1,
         STAGES=tiling.stages,
         SPLITS=tiling.splits,
-        FENCE=tiling.fence,
-        RUNS=tiling.runs,
-        BLOCKS_PER_SM=tiling.blocks_per_sm,
         SHARED_BYTES=size,
     )
     mailboxes = (tiling.splits > 1) * problem.tiles * 4 * problem.rows * tiling.splits
     kernel = Kernel(program, "linear_wide", 32 * tiling.warps, size)
-    return Plan(kernel, (-(-rows // problem.rows), tiling.teams * tiling.splits), False, mailboxes)
+    return Plan(kernel, tiling.teams * tiling.splits, False, mailboxes)
 
 
 def _plan_matvec(problem: Problem, constants: dict[str, int]) -> Plan:
     pairs = 2 if problem.columns <= 4096 and problem.features >= 2048 else 1
     threads = 32 * min(-(-problem.columns // 512), 8 if problem.columns <= 16384 else 16)
     program = Program.of("matvec.cu", **constants, THREADS=threads, PAIRS=pairs, NORM=problem.norm)
-    return Plan(Kernel(program, "matvec", threads), (problem.tiles * 8 // pairs,), problem.norm)
+    return Plan(Kernel(program, "matvec", threads), problem.tiles * 8 // pairs, problem.norm)
 
 
 def unpack(launcher: Launcher, matrix: Matrix, space: Tensor) -> Tensor:

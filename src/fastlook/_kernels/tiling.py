@@ -97,6 +97,8 @@ def _warps(problem: Problem, card: Card, is_lean: bool) -> tuple[int, int]:
     tiles_each = -(-problem.tiles // card.multiprocessors)
     if tiles_each == 1 or card.shared_bytes < 96 * 1024:
         return 1, warps_k
+    if is_lean and problem.format == Format.NF4 and problem.rows == 1:
+        return 2, warps_k  # looking codes up keeps sixteen warps busy
     if is_lean and not problem.norm and (problem.rows > 1 or problem.steps <= 16):
         return 2, min(4, warps_k)
     fills_sixteen = is_lean and problem.steps % 16 == 0
@@ -108,5 +110,5 @@ def _warps(problem: Problem, card: Card, is_lean: bool) -> tuple[int, int]:
     if problem.format != Format.DENSE and tiles_each == 3:
         return 3, min(4, warps_k)
     if problem.format != Format.DENSE and tiles_each == 2 and problem.steps > 32:
-        return (1, 16) if is_lean and problem.format != Format.INT8 else (2, warps_k)
+        return (1, 16) if is_lean and problem.format == Format.INT4 else (2, warps_k)
     return 1, warps_k

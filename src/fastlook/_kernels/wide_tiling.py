@@ -15,9 +15,6 @@ class WideTiling(NamedTuple):
     splits: int  # the blocks of a team, which share its tiles' columns
     teams: int
     stages: int = 1
-    blocks_per_sm: int = 1
-    runs: int = 1
-    fence: int = 1
 
     def shared_bytes(self, problem: Problem) -> int:
         """The size of `Shared` in linear_wide.cu, and room to align it."""
@@ -34,11 +31,6 @@ def choose_wide_tiling(problem: Problem, card: Card) -> WideTiling:
     best = min((_divide(problem, card.multiprocessors, warps) for warps in (4, 8, 12, 16)), key=cost)
     options = (best._replace(stages=stages) for stages in (3, 2, 1))
     return next(o for o in options if o.shared_bytes(problem) <= card.shared_bytes - _RESERVED_PER_BLOCK)
-
-
-def tall_tiling(problem: Problem) -> WideTiling:
-    """For more rows than one block takes."""
-    return WideTiling(16, 1, -(-problem.tiles // 16))
 
 
 def _divide(problem: Problem, blocks: int, warps: int) -> WideTiling:

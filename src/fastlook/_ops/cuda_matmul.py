@@ -82,7 +82,7 @@ class Matmuls:
             x = self._normalized(x, norm)
         self._launcher(
             plan.kernel,
-            plan.grid,
+            (plan.blocks,),
             *(x.contiguous(), len(x), matrix.data, matrix.scales, linear.bias, out),
             *((norm.weight, float(norm.eps)) if norm else (None, 0.0)),
             self._empty_mailboxes(plan.mailboxes) if plan.mailboxes else None,

@@ -1,10 +1,9 @@
-// Many rows times a quantized matrix, on Hopper's warpgroup products.
+// Up to 128 rows times a quantized matrix, on Hopper's warpgroup products.
 //
 // Weights stream through the warps' rings as in linear.cu, and are scaled in registers. All warps of a block are
 // at the same step, so that one copy of that step of x serves them all.
 //
-// Constants, beside those of epilogue.cuh and stage.cuh: ROWS, a block's rows of x; STAGES, the rings' depth.
-#define TEAMS_AXIS y  // blocks that read the same weights start together
+// Constants, beside those of epilogue.cuh and stage.cuh: ROWS, the most rows of x; STAGES, the rings' depth.
 #include <hopper.cuh>
 #include <mailboxes.cuh>
 #include <ring.cuh>
@@ -62,37 +61,34 @@ struct Scaling {
 template <class Work>
 INLINE void multiply(float (&sums)[EIGHTS][4], const Fragment& weights, unsigned x, Work meanwhile) {
 #pragma unroll
-  for (int first = 0; first < 2 * OCTETS; first += RUNS) {
-    uint4 a[2 * RUNS];
+  for (int run = 0; run < 2 * OCTETS; run++) {
+    uint4 a[2];
 #pragma unroll
-    for (int i = 0; i < 2 * RUNS; i++) {
-      const int run = first + i / 2;
+    for (int i = 0; i < 2; i++) {
       auto pair = [&](int half, int nth) {
         const unsigned stored = weights.scales[half].at[run * 32 / SPAN];
-        return Scaling(stored)(decode(weights.bytes[run / OCTETS][half], run % OCTETS, i % 2 * 2 + nth, stored));
+        return Scaling(stored)(decode(weights.bytes[run / OCTETS][half], run % OCTETS, 2 * i + nth, stored));
       };
       a[i] = {pair(0, 0), pair(1, 0), pair(0, 1), pair(1, 1)};
     }
     pin(a);
     begin_products();
 #pragma unroll
-    for (int i = 0; i < 2 * RUNS; i++) {
-      const int slice = 2 * first + i;
+    for (int i = 0; i < 2; i++) {
+      const int slice = 2 * run + i;
       product_from_registers<ROWS, false>(sums, a[i], x, slice / 4 * ROWS * 128 + slice % 4 * 32);
     }
     finish_products<1>();
-    if (first == 0) meanwhile();
+    if (run == 0) meanwhile();
   }
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide(
-    const uint4* x, int all_rows, const Byte* weights, const unsigned* scales, const Element* bias, void* out,
+extern "C" __global__ void __launch_bounds__(THREADS, 1) linear_wide(
+    const uint4* x, int rows, const Byte* weights, const unsigned* scales, const Element* bias, void* out,
     const uint4*, float, float4* mailboxes, const float2* table, const int* slots, Element* cache) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)(memory + (-shared_address(memory) & 1023));
   const unsigned warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int rows_before = blockIdx.x * ROWS, rows = min(all_rows - rows_before, ROWS);
-  x += rows_before * (K / 8);
   Reader reader = {shared.rings[warp], {weights, scales}, warp};
   auto fetch_x = [&](unsigned count) {
     if (const Place place = Place::of(0, count); place.exists())
@@ -109,7 +105,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
   auto prepare = [&](unsigned count) {
     const Fragment fragment = reader.take();
     for_own_patches(warp, rows, [&](int nth, int, int) { reorder(shared.x[count % BUFFERS][nth]); });
-    if (FENCE) publish_copies();
+    publish_copies();
     return fragment;
   };
   signal_next_kernel();
@@ -137,7 +133,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
     auto finish = [&]<int COUNT>(Output (&outputs)[COUNT], int first_eight, auto sums_of) {
 #pragma unroll
       for (int i = 0; i < COUNT; i++) {
-        outputs[i] = output_at(tile, (rows_before + (first_eight + i / 2) * 8 + lane % 4 * 2 + i % 2) * 8 + lane / 4, all_rows);
+        outputs[i] = output_at(tile, ((first_eight + i / 2) * 8 + lane % 4 * 2 + i % 2) * 8 + lane / 4, rows);
         if (outputs[i].live) outputs[i].load((const float*)scales, bias, (const Element*)out, table, slots);
       }
 #pragma unroll
@@ -156,9 +152,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) linear_wide
       float4* boxes = mailboxes + tile * (EIGHTS * SPLITS * 32) + lane;
 #pragma unroll
       for (int eight = 0; eight < EIGHTS; eight++)
-        if (8 * eight < rows) post(boxes + (eight * SPLITS + blockIdx.y % SPLITS) * 32, own(eight));
+        if (8 * eight < rows) post(boxes + (eight * SPLITS + blockIdx.x % SPLITS) * 32, own(eight));
 #pragma unroll 1
-      for (int eight = (blockIdx.y + warp) % SPLITS; 8 * eight < rows; eight += SPLITS) {
+      for (int eight = (blockIdx.x + warp) % SPLITS; 8 * eight < rows; eight += SPLITS) {
         Output outputs[2];
         finish(outputs, eight, [&](int) { return gather<SPLITS, 32>(boxes + eight * SPLITS * 32); });
       }

@@ -5,15 +5,11 @@
 #pragma once
 #include <epilogue.cuh>
 
-#ifndef TEAMS_AXIS
-#define TEAMS_AXIS x
-#endif
-
 constexpr int WARPS = WARPS_N * WARPS_K, THREADS = 32 * WARPS, TILES = ceil_div(N, 16);
 constexpr int PART_STEPS = ceil_div(STEPS, SPLITS), WARP_STEPS = ceil_div(PART_STEPS, WARPS_K);
 
-INLINE unsigned first_step() { return blockIdx.TEAMS_AXIS % SPLITS * PART_STEPS; }
-INLINE unsigned tile_of(unsigned round, unsigned nth) { return blockIdx.TEAMS_AXIS / SPLITS + (round * WARPS_N + nth) * (gridDim.TEAMS_AXIS / SPLITS); }
+INLINE unsigned first_step() { return blockIdx.x % SPLITS * PART_STEPS; }
+INLINE unsigned tile_of(unsigned round, unsigned nth) { return blockIdx.x / SPLITS + (round * WARPS_N + nth) * (gridDim.x / SPLITS); }
 
 // One step of one tile. The step counts from the start of the block's part.
 struct Place {
