@@ -178,6 +178,20 @@ def test_blocks_merge_their_parts_and_leave_the_mailboxes_empty(fast_ops, multip
     assert not any(paged._mailboxes.any() for paged in ops._paged.values())
 
 
+def test_a_long_sequence_is_split_in_a_batch_that_fills_the_card(fast_ops):
+    ops, attention = fast_ops(BF16), attention_of(4, 1, 32, None)
+    batch, pages = make_batch(
+        [(4200, 1)] + [(20 * n, 1) for n in range(2 * ops.launcher.card.multiprocessors)]
+    )
+    cache, queries = (
+        filled_cache(batch, pages, 1, 32, BF16),
+        torch.randn(len(batch.lengths), 4, 32).bfloat16().float(),
+    )
+    actual = ops.attend(*(moved(value, ops.device, BF16) for value in (queries, attention, cache, batch)))
+    assert_rounds_to(actual, by_definition(queries, cache, batch, None), BF16)
+    assert not any(paged._mailboxes.any() for paged in ops._paged.values())
+
+
 def test_no_more_blocks_wait_for_one_another_than_a_small_card_can_hold():
     class Recorder(Launcher):
         def __call__(self, kernel, grid, queries, stride, rows, row_step, splits, *rest):

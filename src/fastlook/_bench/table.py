@@ -44,6 +44,8 @@ def as_table(result: dict[str, Any]) -> str:
             f"{result['model']} in {result['quantize'] or result['dtype']} "
             f"on {hardware.get('gpu', hardware['cpu'])}"
         )
+    if result.get("loads") == {}:
+        return heading
     if "loads" in result:
         return _table(f"{heading}\nMedians over each load's requests\n", _LOAD_FIGURES, result["loads"])
     heading += (

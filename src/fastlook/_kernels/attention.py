@@ -19,6 +19,7 @@ class _Variant(NamedTuple):
     kernel: Kernel
     head_blocks: int  # the blocks that one row's heads need
     block_rows: int
+    blocks_per_sm: int
 
 
 class PagedAttention:
@@ -36,8 +37,8 @@ class PagedAttention:
         """`is_dense` tells of 16-bit products around it, two of whose blocks should fit beside its own."""
         self._launcher = launcher
         self._shape, self._is_fp8 = (heads, kv_heads, head_dim), is_fp8
-        self._any_rows = self._variant(warps=12, tiles=1)
-        self._one_row = self._variant(warps=8, tiles=1, prefetch=True) if is_dense else self._any_rows
+        self._any_rows = self._variant(warps=8 if head_dim <= 128 else 12, tiles=1)
+        self._one_row = self._variant(warps=8 if is_dense or is_fp8 else 12, tiles=1, prefetch=is_dense)
         self._short_run = self._variant(warps=6, tiles=3, prefetch=True)  # small, to fit beside the products
         self._long_run = self._variant(warps=12, tiles=4)
         self._most_blocks = 8 * launcher.card.multiprocessors
@@ -68,10 +69,12 @@ class PagedAttention:
         # One run's blocks must all be resident at once, or the next kernel cannot start loading.
         blocks = multiprocessors if one_run or rows == 1 else self._most_blocks
         splits = min(max(blocks // tasks, 1), _MAX_SPLITS, multiprocessors)  # they wait for one another
+        # Merging costs more than it gains once the card is full.
+        usual_splits = max(variant.blocks_per_sm * multiprocessors // tasks, 1)
         self._launcher(
             variant.kernel,
             (max(splits * tasks, multiprocessors),),
-            *(queries, queries.stride(0), rows, row_step, splits, cache),
+            *(queries, queries.stride(0), rows, row_step, splits, usual_splits, cache),
             *(lengths, cached, tables, page_table, page_table.stride(0)),
             *(window or _NO_WINDOW, LOG2_E * scale, self._mailboxes, out),
         )
@@ -97,4 +100,4 @@ class PagedAttention:
         )
         group = heads // kv_heads
         kernel = Kernel(program, "attention", 32 * warps, warps * warp_bytes)
-        return _Variant(kernel, kv_heads * -(-group // columns), max(columns // group, 1))
+        return _Variant(kernel, kv_heads * -(-group // columns), max(columns // group, 1), blocks_per_sm)

@@ -12,6 +12,7 @@
 constexpr int THREADS = 32 * WARPS, TEAMS = WARPS / TILES, PAIRS = HEAD_DIM / 2;
 constexpr int COLUMNS = 8 * TILES, GROUP_HEADS = HEADS / KV_HEADS, BLOCK_HEADS = GROUP_HEADS < COLUMNS ? GROUP_HEADS : COLUMNS;
 constexpr int BLOCK_ROWS = COLUMNS / BLOCK_HEADS, HEAD_BLOCKS = ceil_div(GROUP_HEADS, COLUMNS);
+constexpr int MOST_BLOCK_PAGES = 256;  // beyond them a sequence is split further, lest it hold up a batch of short ones
 static_assert(WARPS % TILES == 0 && BLOCK_ROWS <= 32);
 
 union WarpMemory {
@@ -24,7 +25,7 @@ INLINE void sync_team() { TILES == 1 ? __syncwarp() : __syncthreads(); }
 
 // Blocks start at every `row_step`-th row. Those at a row that an earlier row's block serves do nothing.
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
-    const Element* queries, int query_stride, int all_rows, int row_step, int max_splits, const uint4* cache,
+    const Element* queries, int query_stride, int all_rows, int row_step, int max_splits, int usual_splits, const uint4* cache,
     const int* lengths, const int* cached_lengths, const int* tables, const int* page_table, int table_stride,
     int window, float scale_log2, float4* mailboxes, Element* out) {
   DYNAMIC_SHARED(memory);
@@ -45,7 +46,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) attention(
   const int rows = BLOCK_ROWS - across_lanes(continues ? 0 : BLOCK_ROWS - lane, Max());
   const int longest = length + rows - 1, end_page = ceil_div(longest, PAGE_SIZE);
   const int first_page = max(length - window, 0) / PAGE_SIZE;
-  const int splits = min(max_splits, ceil_div(end_page - first_page, TEAMS));
+  const int wanted_splits = max(usual_splits, ceil_div(end_page - first_page, MOST_BLOCK_PAGES));
+  const int splits = min(min(max_splits, wanted_splits), ceil_div(end_page - first_page, TEAMS));
   if (row >= all_rows || length == 0 || (length - 1 - cached) % BLOCK_ROWS || split >= splits) {
     // One block keeps the chain whole. A lone run's idle blocks stay too, so that the next kernel spreads evenly.
     if (blockIdx.x == 0 || all_rows == 1 || row_step > 1) wait_for_earlier_kernels();
