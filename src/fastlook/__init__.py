@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from fastlook._media.reader import read_image, read_pages
     from fastlook._runtime.graph_runner import GraphRunner
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Answer",
     "AsyncStream",

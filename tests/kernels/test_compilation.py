@@ -67,10 +67,10 @@ def test_every_source_compiles(card):
         Program.of("unpack.cu", FORMAT=kind, K=4096, GROUP=128) for kind in (Format.INT4, Format.GROUPED_FP8)
     ]
     if flash.serves(card, 128):
-        programs += [flash._kernel(32, 8, 128, True).program, flash._kernel(16, 16, 72, False).program]
+        programs += [flash._kernel(32, 8, 128, None, False).program, flash._patches_kernel(16, 72).program]
         programs += [
-            flash._kernel(8, 2, 512, True).program,
-            flash._kernel(16, 8, 256, True, 1024, True).program,
+            flash._kernel(8, 2, 512, None, False).program,
+            flash._kernel(16, 8, 256, 1024, True).program,
         ]
         programs += [flash._split_kernels(32, 8, 128, 4096)[0].program]
         assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import fastlook
 from fastlook._checkpoint.loader import open_checkpoint
+from fastlook._engine.speculator import Speculator
 from fastlook._models.drafts.mtp import MultiTokenHead
 from fastlook._models.drafts.registry import describe_head
 from fastlook._models.registry import family_of
@@ -45,7 +46,9 @@ def seen_by_transformers(family, answer):
         layer.register_forward_pre_hook(lambda _, given: calls.append(given[0].clone())) for layer in layers
     ]
     hooks.append(
-        body.language_model.rotary_emb.register_forward_pre_hook(lambda _, given: places.append(given[1]))
+        body.language_model.rotary_emb.register_forward_pre_hook(
+            lambda _, given, named: places.append([*given, *named.values()][1]), with_kwargs=True
+        )
     )
     places, keys = [], {"return_shared_kv_states": True} if family.startswith("gemma") else {}
     out = body(**with_forced(inputs, answer), use_cache=False, **keys)
@@ -99,7 +102,7 @@ def fitted():
         answer = model.generate(PROMPT, IMAGES, **LONG).token_ids
     seen, attention = seen_by_transformers("qwen3_5", answer[:-1]), head.layer.self_attn
     attention.o_proj.weight *= 30
-    attention.q_norm.weight.fill_(-1)[[0, 1, 8, 9]] = 24  # only the features that turn fastest
+    attention.q_norm.weight.fill_(-1)[[0, 1, 8, 9]] = 32  # only the features that turn fastest
     optimizer = torch.optim.Adam(head.layer.mlp.requires_grad_().parameters(), 0.003)
     for _ in range(200):
         logits = head.logits(head(seen.final, seen.following, seen.positions)[0, 1 - len(answer) :])
@@ -184,7 +187,7 @@ def test_a_head_that_is_never_right_hardly_drafts():
     with load(head_of(MultiToken, "qwen3_5"), always=False) as model:
         as_on_a_gpu(model)
         model.generate(PROMPT, max_tokens=256, ignore_eos=True)
-    assert 0 < model.stats().drafted_tokens < 40
+    assert 0 < model.stats().drafted_tokens < 20
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe"])
@@ -270,3 +273,16 @@ def test_heads_go_with_fp8_keys_and_quantized_weights(kind, family):
     ):
         assert model.generate(**request).token_ids == plain.generate(**request).token_ids
         assert model.stats().drafted_tokens
+
+
+@pytest.mark.parametrize(("kind", "family"), [KINDS[0], KINDS[3]])
+def test_a_paused_head_catches_up_before_it_drafts_again(kind, family, monkeypatch):
+    def last_draft(first):
+        drawn, sample = [], Ops.sample
+        with monkeypatch.context() as patch, load(head_of(kind, family), speculate=1) as model:
+            patch.setattr(Speculator, "_is_due", lambda _, sequence: first <= sequence.generated <= 21)
+            patch.setattr(Ops, "sample", lambda ops, x, rest: sample(ops, drawn.append(x.clone()) or x, rest))
+            model.generate(PROMPT, max_tokens=25, ignore_eos=True)
+        return drawn[max(at for at, each in enumerate(drawn) if len(each) == 2) - 1]
+
+    torch.testing.assert_close(last_draft(21), last_draft(0), atol=1e-3, rtol=0)

@@ -13,7 +13,10 @@ def reference_model(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     sees = hasattr(config, "vision_config")
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    return auto.from_pretrained(folder, dtype=dtype).eval()
+    model = auto.from_pretrained(folder, dtype=dtype).eval()
+    if config.model_type == "paddleocr_vl":  # transformers 5.17 aligns corners, unlike later ones
+        model.model.visual.vision_model.embeddings.interpolation_align_corners = False
+    return model
 
 
 @functools.cache

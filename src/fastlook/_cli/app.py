@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from fastlook import __version__
 from fastlook._cli.ask import ask
 from fastlook._cli.batch import BatchCommand, batch
 from fastlook._cli.bench import bench
@@ -26,9 +27,7 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"fastlook {version('fastlook')}")
+        print(f"fastlook {__version__}")
         raise typer.Exit
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from statistics import fmean
 
-from fastlook._engine.speculator import Speculator
+from fastlook._engine.speculator import Account, Speculator
 from fastlook._ops.types import NO_DRAFT
 from fastlook._runtime.runner import Runner
 from fastlook._runtime.sampler import StepOutput
@@ -23,6 +23,8 @@ class HeadSpeculator(Speculator):
     def __init__(self, runner: Runner, tokens: int) -> None:
         super().__init__(tokens, runner.ops)
         self._runner = runner
+        # A head does about as well all through an answer, so one that keeps failing is seldom tried.
+        self._accounts.default_factory = lambda: Account(backoff=4, longest_pause=128)
         self._cost = _EXPERTS_DRAFT_COST if runner.decoder.config.experts else _DRAFT_COST
         self._references: dict[Sequence, list[int]] = {}
         self._arriving: tuple[StepOutput, int] | None = None  # with the place of its first token
@@ -31,6 +33,8 @@ class HeadSpeculator(Speculator):
         count = self._most_tokens(running)
         due = [each for each in dict.fromkeys(sequences) if count > 0 and self._is_due(each)]
         due = [each for each in due if each.in_flight and each.length + 1 < each.limit]
+        if self.adapts:  # after a pause, one step tries and the next waits for its result
+            due = [each for each in due if self._accounts[each].credit or not self._accounts[each].owed]
         if due and self.adapts:
             count = min(count, math.ceil(fmean(self._accounts[each].expected for each in due) + 0.75))
         if launched := self._runner.draft(due, count):

@@ -17,13 +17,14 @@ from fastlook._runtime.sequence import Sequence
 _VERIFY_COST = 0.25  # what drafts add to a step, in plain steps
 _WAIT_COST = 0.15  # of a host that cannot run ahead
 _MOST_CREDIT = 4.0
-_LONGEST_PAUSE = 64
 
 
 @dataclass
 class Account:
     """What drafting has saved one sequence. Costs are estimates, not timings, so that runs repeat exactly."""
 
+    backoff: int = 2  # by which each pause is longer than the last
+    longest_pause: int = 64
     credit: float = 1.0
     pause: int = 2
     resumes_at: int = 0  # in generated tokens
@@ -45,9 +46,9 @@ class Account:
         if saved > 0:
             self.pause = max(self.pause // 2, 2)
         elif self.credit < 0:
-            self.credit = 0.0
+            self.credit = self.expected = 0.0
             if sequence.generated >= self.resumes_at:  # or this step was launched before the pause began
-                self.pause = min(2 * self.pause, _LONGEST_PAUSE)
+                self.pause = min(self.backoff * self.pause, self.longest_pause)
                 self.resumes_at = sequence.generated + self.pause
 
 

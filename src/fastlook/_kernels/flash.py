@@ -1,4 +1,4 @@
-"""Launches flash.cu and flash_split.cu."""
+"""Launches flash.cu, flash_split.cu and flash_patches.cu."""
 
 from functools import cache
 
@@ -11,6 +11,7 @@ from fastlook._kernels.launcher import Card, Kernel, Launcher
 
 _THREADS, _QUERIES = 256, 128  # of a block
 _MOST_SPLITS = 16
+WIDEST_TOWER_HEAD = 80
 WIDEST_WHOLE_HEAD = 256  # a wider one takes several blocks, which flash_split.cu does not offer
 
 
@@ -35,10 +36,8 @@ def _program(file: str, heads: int, kv_heads: int, head_dim: int, window: int | 
 
 
 @cache
-def _kernel(
-    heads: int, kv_heads: int, head_dim: int, paged: bool, window: int | None = None, two_way: bool = False
-) -> Kernel:
-    program = _program("flash.cu", heads, kv_heads, head_dim, window).extended(PAGED=paged, TWO_WAY=two_way)
+def _kernel(heads: int, kv_heads: int, head_dim: int, window: int | None, two_way: bool) -> Kernel:
+    program = _program("flash.cu", heads, kv_heads, head_dim, window).extended(TWO_WAY=two_way)
     return Kernel(program, "flash", _THREADS, _shared_bytes(head_dim))
 
 
@@ -68,9 +67,9 @@ def over_pages(
     """Causal attention of the last rows [rows, heads, head_dim] of a sequence of `length` cached tokens."""
     rows, heads, head_dim = queries.shape
     launcher(
-        _kernel(heads, cache.shape[2], head_dim, True, window, ahead is not None),
+        _kernel(heads, cache.shape[2], head_dim, window, ahead is not None),
         (_blocks(heads, head_dim), -(-rows // _QUERIES)),
-        *(queries, cache, None, queries.stride(0), pages, rows, length, LOG2_E * scale, out, ahead),
+        *(queries, cache, queries.stride(0), pages, rows, length, LOG2_E * scale, out, ahead),
     )
 
 
@@ -100,30 +99,17 @@ def over_split_pages(
     launcher(merge, (-(-rows * heads * head_dim // (2 * _THREADS)),), parts, splits, rows, lengths, out)
 
 
-PATCH_TILING: tuple[int, int, int] | None = 3, 128, 1
-
-
 @cache
-def _patches_kernel(heads: int, head_dim: int, groups: int, keys: int, blocks: int) -> Kernel:
-    extra = head_dim > 64
-    shared = 128 * (3 * (2 * keys + (keys if extra else 8)) + (1 + extra) * 64 * groups) + 1024
-    tiling = {"GROUPS": groups, "KEYS": keys, "BLOCKS_PER_SM": blocks, "SHARED_BYTES": shared}
-    program = Program.of("flash_patches.cu", HEADS=heads, HEAD_DIM=head_dim, **tiling)
-    return Kernel(program, "flash_patches", 128 * groups, shared)
+def _patches_kernel(heads: int, head_dim: int) -> Kernel:
+    shared = 128 * (3 * (128 + 64) + 2 * _QUERIES if head_dim > 64 else 3 * (128 + 8) + _QUERIES) + 1024
+    program = Program.of("flash_patches.cu", HEADS=heads, HEAD_DIM=head_dim, SHARED_BYTES=shared)
+    return Kernel(program, "flash_patches", _THREADS, shared)
 
 
 def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Two-way attention. The three are [tiles, rows, heads, head_dim] slices of one contiguous tensor."""
     tiles, rows, heads, head_dim = queries.shape
     out = queries.new_empty(queries.shape)
-    if PATCH_TILING and head_dim <= 80:
-        grid = -(-rows // (64 * PATCH_TILING[0])), heads, tiles
-        arguments = queries, keys, values, queries.stride(1), rows, LOG2_E * head_dim**-0.5, out
-        launcher(_patches_kernel(heads, head_dim, *PATCH_TILING), grid, *arguments)
-        return out
-    launcher(
-        _kernel(heads, heads, head_dim, False),
-        (_blocks(heads, head_dim), -(-rows // _QUERIES), tiles),
-        *(queries, keys, values, queries.stride(1), None, rows, rows, LOG2_E * head_dim**-0.5, out, None),
-    )
+    arguments = queries, keys, values, queries.stride(1), rows, LOG2_E * head_dim**-0.5, out
+    launcher(_patches_kernel(heads, head_dim), (-(-rows // _QUERIES), heads, tiles), *arguments)
     return out

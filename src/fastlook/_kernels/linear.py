@@ -13,6 +13,7 @@ from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
 from fastlook._kernels.wide_tiling import WIDE_BUCKETS, choose_wide_tiling
 
 _NARROW = 3072  # below this, tiles of 16 features are too few to keep every multiprocessor reading
+_TINY = 128  # so few features are best read again for each row
 
 
 class Epilogue(IntEnum):
@@ -61,8 +62,9 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
     problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, bucket, norm)
     if buckets != ROW_BUCKETS and bucket in WIDE_BUCKETS:
         return _plan_wide(card, problem, constants)
-    if matrix.format == Format.DENSE and rows == 1 and min(matrix.rows, matrix.columns) < _NARROW:
-        return _plan_matvec(problem, constants)
+    is_narrow = min(matrix.rows, matrix.columns) < _NARROW if rows == 1 else matrix.rows <= _TINY
+    if matrix.format == Format.DENSE and is_narrow:
+        return _plan_matvec(problem, rows, constants)
     tiling = choose_tiling(problem, card)
     program = Program.of(
         "linear.cu",
@@ -104,11 +106,11 @@ def _plan_wide(card: Card, problem: Problem, constants: dict[str, int]) -> Plan:
     return Plan(kernel, tiling.teams * tiling.splits, False, mailboxes)
 
 
-def _plan_matvec(problem: Problem, constants: dict[str, int]) -> Plan:
+def _plan_matvec(problem: Problem, rows: int, constants: dict[str, int]) -> Plan:
     pairs = 2 if problem.columns <= 4096 and problem.features >= 2048 else 1
     threads = 32 * min(-(-problem.columns // 512), 8 if problem.columns <= 16384 else 16)
     program = Program.of("matvec.cu", **constants, THREADS=threads, PAIRS=pairs, NORM=problem.norm)
-    return Plan(Kernel(program, "matvec", threads), problem.tiles * 8 // pairs, problem.norm)
+    return Plan(Kernel(program, "matvec", threads), problem.tiles * 8 // pairs * rows, problem.norm)
 
 
 def unpack(launcher: Launcher, matrix: Matrix, space: Tensor) -> Tensor:

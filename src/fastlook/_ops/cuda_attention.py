@@ -99,7 +99,8 @@ class CudaAttention(Ops):
         tiles, rows, _, head_dim = queries.shape
         evenly_spaced = tiles == 1 or queries.stride(0) == rows * queries.stride(1)
         alike = queries.stride() == keys.stride() == values.stride() and queries.stride()[2:] == (head_dim, 1)
-        if flash.serves(self.launcher.card, head_dim) and evenly_spaced and alike:
+        is_narrow = head_dim <= flash.WIDEST_TOWER_HEAD
+        if flash.serves(self.launcher.card, head_dim) and is_narrow and evenly_spaced and alike:
             return flash.within_tiles(self.launcher, queries, keys, values)
         if not self._has_torch_flash or head_dim % 8:
             return super().attend_patches(queries, keys, values)

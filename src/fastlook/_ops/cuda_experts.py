@@ -41,9 +41,9 @@ class Mixtures:
         pairs, width = rows * layer.slots, layer.down.columns
         inner = x.new_empty(pairs, width)
         if rows <= plan.most_rows:
-            launch(plan.rows[0], (width // 8, layer.slots, rows), x, *stacks[0], inner, logits)
+            launch(plan.rows[0], (rows, width // 8, layer.slots), x, *stacks[0], inner, logits)
             routing = logits, mixture.scales, apart
-            launch(plan.rows[1], (hidden // 16, 1, rows), inner, *stacks[1], total, *routing, residual)
+            launch(plan.rows[1], (rows, hidden // 16), inner, *stacks[1], total, *routing, residual)
             return total
 
         most_jobs = min(pairs, pairs // plan.job_rows + layer.count + 1)

@@ -1,6 +1,7 @@
 """Runs a draft head behind each step. Its drafts reach the next step on the device, ahead of the host."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from fastlook._runtime.sampling import Sampling
 from fastlook._runtime.sequence import Sequence
 
 MOST_ROWS = 32  # of a step with drafts; beyond this its cost grows with its rows
+_MOST_BACKLOG = 8
 Replay = Callable[[Hashable, Callable[..., Tensor], tuple[Tensor, ...]], Tensor]
 
 
@@ -43,17 +45,32 @@ class HeadRunner:
             for size in {1, head.block_rows}
         }
         self._none_accepted = self._ops.upload(rows[:1])
+        self._backlog: list[tuple[Shape, Tensor, Tensor, Tensor]] = []  # lone rows that it has yet to see
 
     def follow(
         self, step: Tapped, drawn: list[Tensor], sequences: list[Sequence], count: int
     ) -> Tensor | None:
         """Shows the head a step, and drafts for `sequences`: [count, at least as many]."""
-        group, self._ops.group = self._ops.group, None  # the head is whole on this rank
-        try:
-            state = self._absorb(step, drawn[0], bool(sequences))
+        state = step.states
+        if self.head.absorbs:
+            following = self._following(step, drawn[0])
+            if step.shape.rows == 1 and not sequences:  # a paused head must cost a lone answer little
+                self._backlog.append((step.shape, state.clone(), step.fields.clone(), following))
+                self.catch_up(_MOST_BACKLOG)
+                return None
+            self.catch_up()
+            state = self._absorb(step.shape, state, step.fields, following, step.drawing if sequences else [])
+        with self._whole():
             return self._draft(step, state, drawn, sequences, count) if sequences else None
-        finally:
-            self._ops.group = group
+
+    def catch_up(self, least: int = 1) -> None:
+        """Absorbs the backlog, as it must before any page is copied or given back."""
+        if len(self._backlog) >= least:
+            shapes, states, fields, following = zip(*self._backlog, strict=True)
+            self._backlog, rows = [], len(shapes)
+            width = max(shape.table_width for shape in shapes)
+            shape = Shape(rows, width, graphed=shapes[-1].graphed and rows == _MOST_BACKLOG)
+            self._absorb(shape, torch.cat(states), torch.cat(fields, dim=1), torch.cat(following), [])
 
     def warm_up(self, shape: Shape, fields: Tensor) -> None:
         """Runs all that may follow a step of padding. Only graphed shapes are captured."""
@@ -78,26 +95,39 @@ class HeadRunner:
         finally:
             self._replay = replay
 
-    def _absorb(self, step: Tapped, sampled: Tensor, drafts: bool) -> Tensor:
-        """The head's state at each row that drew a token."""
-        head, ops, shape, states = self.head, self._ops, step.shape, step.states
-        if not head.absorbs:
-            return states
-        following = states
-        if head.reads_tokens:
-            following = self._model.embed(ops.write(step.following), sampled)
-            if step.features and head.reads_features:
-                ops.merge_features(following, step.features.rows, step.features.features[0])
+    @contextmanager
+    def _whole(self) -> Iterator[None]:
+        """The head is not sharded."""
+        group, self._ops.group = self._ops.group, None
+        try:
+            yield
+        finally:
+            self._ops.group = group
+
+    def _following(self, step: Tapped, sampled: Tensor) -> Tensor:
+        if not self.head.reads_tokens:
+            return step.states
+        following = self._model.embed(self._ops.write(step.following), sampled)
+        if step.features and self.head.reads_features:
+            self._ops.merge_features(following, step.features.rows, step.features.features[0])
+        return following
+
+    def _absorb(
+        self, shape: Shape, states: Tensor, fields: Tensor, following: Tensor, drawing: list[int]
+    ) -> Tensor:
+        """The head's state at each of the `drawing` rows."""
+        head, drafts = self.head, bool(drawing)
         is_whole = drafts and shape.graphed and shape.rows <= MOST_ROWS
-        in_place = is_whole and step.drawing[-1] == len(step.drawing) - 1
-        wanted = ops.upload(np.array(step.drawing)) if drafts and not in_place else None
+        in_place = is_whole and drawing[-1] == len(drawing) - 1
+        wanted = self._ops.upload(np.array(drawing)) if drafts and not in_place else None
 
         def run(states: Tensor, fields: Tensor, following: Tensor) -> Tensor:
             kept = None if is_whole else wanted if drafts else fields.new_empty(0, dtype=torch.int64)
             batch = shape.batch(fields, self._cache.page_tables)
-            return head.absorb(self._model, states, following, batch, self._cache.layers, kept)
+            with self._whole():
+                return head.absorb(self._model, states, following, batch, self._cache.layers, kept)
 
-        inputs = states, step.fields, following
+        inputs = states, fields, following
         if not shape.graphed or (drafts and not is_whole):
             return run(*inputs)
         state = self._replay(("absorb", shape, drafts), run, inputs)

@@ -26,7 +26,7 @@ from fastlook._runtime.sampler import Sampler, StepOutput
 from fastlook._runtime.sequence import Sequence
 from fastlook._scheduling.scheduler import Chunk, PageCopy
 
-GRAPH_ROWS = (1, 2, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
+GRAPH_ROWS = (1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
 _MOST_ROWS_WITH_HEAD = 8  # a graph of so few rows ends in the logits of them all
 _MAX_GRAPHS = 192
 _RETRY_S = 5  # after the cache could not grow
@@ -153,6 +153,8 @@ class Runner:
         return self._sampled[0][len(drawn) :].view(drafts.shape), len(drawn)
 
     def copy_pages(self, copies: list[PageCopy]) -> None:
+        if self.head:
+            self.head.catch_up()
         self._on_every_rank("_copy_pages", copies)
 
     def grow_cache(self, group: int, wanted: int, needed: bool) -> int:
@@ -175,6 +177,8 @@ class Runner:
     def resize_cache(self, group: int, pages: int) -> None:
         if pages == self.cache.pages[group]:
             return
+        if self.head:
+            self.head.catch_up()
         if self.cache.moves and self._graphs is not None:
             self._graphs.clear()
             memory.release_unused(self.ops.device)

@@ -1,12 +1,12 @@
 """What stands before the routes, from the moment that the port opens until the last answer is sent."""
 
 import asyncio
-from importlib.metadata import version
 
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fastlook import __version__
 from fastlook._server.errors import ApiError, server_stopped
 from fastlook._server.gate import Gate
 from fastlook._server.log import PROBES, RequestLog
@@ -24,7 +24,7 @@ class Front:
         self.draining = False
         self.in_progress = 0
         self._settings = settings
-        self._version = {"version": version("fastlook")}
+        self._version = {"version": __version__}
 
     def guarded(self) -> ASGIApp:
         app: ASGIApp = Gate(self, self._settings)

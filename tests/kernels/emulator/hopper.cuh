@@ -15,9 +15,9 @@ inline float swizzled(unsigned start, int row, int column) {
   return element_of(*(const unsigned short*)(emulator::shared + (address ^ (address >> 3 & 0x70))), 0);
 }
 
-template <bool ADD, int COLUMNS = 64> void product_of_rows(float (*s)[4], unsigned a, unsigned b) {
+template <bool ADD> void product_of_rows(float (*s)[4], unsigned a, unsigned b) {
   const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 % 4 * 16 + lane / 4;
-  for (int i = 0; i < COLUMNS / 2; i++) {
+  for (int i = 0; i < 32; i++) {
     float& sum = s[i / 4][i % 4];
     if (!ADD) sum = 0;
     for (int k = 0; k < 16; k++) sum += swizzled(a, first_row + i % 4 / 2 * 8, k) * swizzled(b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);

@@ -3,6 +3,7 @@
 // Gate and up: a block takes one tile of one slot, and its warps every WARPS-th step. It signals only after its
 // wait, so the logits are complete by the time that the second launch starts, which can then load early.
 // Down: a block takes one tile of every slot, a warp for each, and adds their weighted sum to the residual.
+// Rows are the grid's first dimension, so that they find an expert that they share in L2.
 //
 // Constants, beside those of expert_tile.cuh: ACTIVATION; WARPS; STAGES, the depth of each warp's ring.
 #include <expert_tile.cuh>
@@ -23,7 +24,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  const int row = blockIdx.z, slot = DOWN ? warp : blockIdx.y, pair = row * SLOTS + slot;
+  const int row = blockIdx.x, slot = DOWN ? warp : blockIdx.z, pair = row * SLOTS + slot;
   auto step_of = [&](int turn) { return turn * STRIDE + (DOWN ? 0 : warp); };
   auto exists = [&](int turn) { return turn < TURNS && (STEPS % STRIDE == 0 || step_of(turn) < STEPS); };
   auto wait_and_fetch_x = [&] {
@@ -45,13 +46,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, BLOCKS_PER_SM) expert_r
     __syncthreads();
     expert = shared.choices[slot].expert;
   }
-  const Tile tile({routed, shared_expert, routed_scales, shared_scales}, expert, blockIdx.x);
+  const Tile tile({routed, shared_expert, routed_scales, shared_scales}, expert, blockIdx.y);
 #pragma unroll
   for (int turn = 0; turn < STAGES; turn++) {
     if (exists(turn)) tile.fetch(shared.rings[warp][turn], step_of(turn));
     commit_copies();
   }
-  Element* const to = DOWN ? out + row * N + blockIdx.x * 16 + lane % 16 : out + pair * PARTNER + blockIdx.x * 8 + lane % 8;
+  Element* const to = DOWN ? out + row * N + blockIdx.y * 16 + lane % 16 : out + pair * PARTNER + blockIdx.y * 8 + lane % 8;
   float total = 0;
   if (is_early) {
     wait_and_fetch_x();

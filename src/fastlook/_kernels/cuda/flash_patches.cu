@@ -2,10 +2,11 @@
 //
 // With so few features a softmax takes about as long as its products, so each warpgroup computes one tile's
 // while the tensor cores weigh the values of the tile before.
-// Constants: HEADS, HEAD_DIM (16, 64, 72 or 80), GROUPS (of 64 queries), KEYS (64 or 128), BLOCKS_PER_SM.
+// Constants: HEADS, HEAD_DIM (16, 64, 72 or 80).
 #include <common.cuh>
 #include <hopper.cuh>
 
+constexpr int GROUPS = 2, KEYS = 64;  // of 64 queries; two such blocks on a multiprocessor beat every larger one
 constexpr int THREADS = 128 * GROUPS, STAGES = 3, PIECES = HEAD_DIM / 8, SLICES = ceil_div(HEAD_DIM, 16);
 constexpr int EXTRA = HEAD_DIM > 64, COPIES = ceil_div(KEYS * PIECES, THREADS);
 
@@ -20,7 +21,7 @@ struct Shared {
 static_assert(sizeof(Shared) + 1024 == SHARED_BYTES, "flash.py must mirror Shared");
 
 // blockIdx.z picks `rows` rows of all three. A head's blocks run together, and share its keys in L2.
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) flash_patches(
+extern "C" __global__ void __launch_bounds__(THREADS, 2) flash_patches(
     const Element* queries, const Element* keys, const Element* values, int stride, int rows, float scale_log2, Element* out) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)(memory + (-shared_address(memory) & 1023));
@@ -61,10 +62,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) flash_patch
     const unsigned own = shared_address(shared.queries[0][warp / 4 * 64]), tile_keys = shared_address(shared.ring[slot].keys);
     pin(scores), pin(sums), pin(weights);
     begin_products();
-    product_of_rows<false, KEYS>(scores, own, tile_keys);
+    product_of_rows<false>(scores, own, tile_keys);
 #pragma unroll
     for (int i = 1; i < SLICES; i++)
-      product_of_rows<true, KEYS>(scores, i < 4 ? own + 32 * i : own + sizeof(shared.queries[0]), tile_keys + (i < 4 ? 32 * i : 2 * KEYS * 128 + 32));
+      product_of_rows<true>(scores, i < 4 ? own + 32 * i : own + sizeof(shared.queries[0]), tile_keys + (i < 4 ? 32 * i : 2 * KEYS * 128 + 32));
     commit_products();
   };
   auto weigh = [&](int slot) {

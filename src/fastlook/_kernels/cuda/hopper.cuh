@@ -42,15 +42,11 @@ INLINE void finish_products() { commit_products(), await_products<BATCHES_LEFT_R
 #define LIST_32 LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define LIST_64 LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 
-// s[64 x COLUMNS] (+)= a[64 x 16] * b[COLUMNS x 16] transposed, both in shared memory. COLUMNS is 64 or 128.
-template <bool ADD, int COLUMNS = 64>
+// s[64 x 64] (+)= a[64 x 16] * b[64 x 16] transposed, both in shared memory.
+template <bool ADD>
 INLINE void product_of_rows(float (*s)[4], unsigned a, unsigned b) {
-  if constexpr (COLUMNS == 64)
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0;" WGMMA(64) "{" LIST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
-                 : SUMS_32(0) : "l"(describe(a)), "l"(describe(b)), "n"((int)ADD));
-  else
-    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;" WGMMA(128) "{" LIST_64 "}, %64, %65, p, 1, 1, 0, 0; }"
-                 : SUMS_32(0), SUMS_32(8) : "l"(describe(a)), "l"(describe(b)), "n"((int)ADD));
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0;" WGMMA(64) "{" LIST_32 "}, %32, %33, p, 1, 1, 0, 0; }"
+               : SUMS_32(0) : "l"(describe(a)), "l"(describe(b)), "n"((int)ADD));
 }
 
 // s[64 x COLUMNS] += a[64 x 16] in registers * b[16 x COLUMNS], which starts `offset` bytes after `start` in shared

@@ -1,4 +1,4 @@
-// One row times a narrow 16-bit matrix. Takes the arguments of linear.cu.
+// A narrow 16-bit matrix times one row, or a few in turn. Takes the arguments of linear.cu.
 //
 // There is so little arithmetic that a block needs only PAIRS pairs of features, all of whose weights it
 // loads into registers before it waits. Thousands of such blocks keep memory busy from one kernel to the next.
@@ -11,6 +11,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) matvec(
     const uint4* x, int rows, const uint4* weights, const unsigned* scales, const Element* bias, void* out,
     const uint4* norm_weight, float eps, float4*, const float2* table, const int* slots, Element* cache) {
   __shared__ float partial[WARPS][2 * PAIRS + 1];
+  constexpr int BLOCKS = ceil_div(N, 16) * 8 / PAIRS;  // for each row
+  const int row = blockIdx.x / BLOCKS, first_pair = blockIdx.x % BLOCKS * PAIRS;
   signal_next_kernel();
   auto octet_of = [](int i) { return i * THREADS + (int)threadIdx.x; };
   auto is_inside = [&](int i) { return ROW_OCTETS % THREADS == 0 || octet_of(i) < ROW_OCTETS; };
@@ -18,7 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) matvec(
   uint4 held[2 * PAIRS][THREAD_OCTETS] = {};
 #pragma unroll
   for (int f = 0; f < 2 * PAIRS; f++) {
-    const unsigned feature = min(feature_of_pair(blockIdx.x * PAIRS + f / 2) + f % 2 * PARTNER, N - 1u);
+    const unsigned feature = min(feature_of_pair(first_pair + f / 2) + f % 2 * PARTNER, N - 1u);
 #pragma unroll
     for (int i = 0; i < THREAD_OCTETS; i++)
       if (is_inside(i)) held[f][i] = load_early(weights + (Offset)feature * ROW_OCTETS + octet_of(i));
@@ -26,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) matvec(
   wait_for_earlier_kernels();
 
   Output output;
-  output.row = 0, output.feature = feature_of_pair(blockIdx.x * PAIRS + threadIdx.x);
+  output.row = row, output.feature = feature_of_pair(first_pair + threadIdx.x);
   output.live = threadIdx.x < PAIRS && output.feature < N;
   output.has_partner = N % 16 == 0 || output.feature + PARTNER < N;
   if (output.live) output.load(nullptr, bias, (const Element*)out, table, slots);
@@ -35,7 +37,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) matvec(
 #pragma unroll
   for (int i = 0; i < THREAD_OCTETS; i++) {
     if (!is_inside(i)) break;
-    Eight values = Eight::of(x[octet_of(i)]);
+    Eight values = Eight::of(x[row * ROW_OCTETS + octet_of(i)]);
     if (NORM) sums[2 * PAIRS] += values.sum_of_squares(), values = values.normalized(1, norm_weight[octet_of(i)]);
 #pragma unroll
     for (int f = 0; f < 2 * PAIRS; f++) {
