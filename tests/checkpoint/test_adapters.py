@@ -48,7 +48,7 @@ CASES = {
     },
     **{
         name: (name, {"target_modules": "all-linear"})
-        for name in ("glm_ocr", "paddleocr_vl", "qwen3_5", "gemma4")
+        for name in ("glm_ocr", "paddleocr_vl", "qwen3_5", "gemma4", "gemma4_unified")
     },
     "rsLoRA": ("llama", {"use_rslora": True}),
     "patterns": ("llama", {"rank_pattern": {"v_proj": 2}, "alpha_pattern": {r"^model.layers.1.*q_proj": 20}}),

@@ -10,9 +10,11 @@ from fastlook import LoadError
 from fastlook._checkpoint.checkpoint import save_metadata
 from fastlook._checkpoint.generation import sampling_defaults
 from fastlook._checkpoint.loader import open_checkpoint
-from tests.checkpoint.folders import copy_of, edit_json, gap, logits, read_json
+from tests.checkpoint.folders import FORCED, QUESTION, copy_of, edit_json, gap, logits, read_json
+from tests.prompt.support import tokenizer_with
 from tests.support.checkpoints import EOS, published, tiny_checkpoint, token_id
 from tests.support.command import python
+from tests.support.oracle import reference_logits
 
 
 def test_a_published_checkpoint():
@@ -192,3 +194,19 @@ if hasattr(factory, "add_generation_mixin_to_remote_model"):
 """
     folders = [tiny_checkpoint(family) for family in ("qwen3", "llava_next", "smolvlm", "qwen2_5_vl")]
     assert python("-c", script, *folders).stderr == ""
+
+
+def test_gemma_4_ends_its_turns_and_waits_for_results_whatever_its_configs_say(tmp_path):
+    folder, ends = copy_of("gemma4", tmp_path), ["<turn|>", "<|tool_response>"]
+    tokenizer = tokenizer_with(special=ends)
+    tokenizer.chat_template = "".join(ends)
+    tokenizer.save_pretrained(folder)
+    assert open_checkpoint(folder).eos_token_ids == {token_id(EOS), *tokenizer.convert_tokens_to_ids(ends)}
+
+
+def test_a_gemma_4_without_its_tower_needs_no_image_settings(tmp_path):
+    folder = copy_of("gemma4", tmp_path)
+    edit_json(folder / "config.json", vision_config=None)
+    for file in folder.glob("*processor_config.json"):
+        file.unlink()
+    assert gap(logits(folder), reference_logits(tiny_checkpoint("gemma4"), QUESTION, forced=FORCED)) < 1e-3

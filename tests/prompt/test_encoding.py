@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from fastlook._prompt.encoding import TextEncoder
-from tests.prompt.support import TOKENIZERS, both_kinds, byte_level, sentencepiece
+from tests.prompt.support import TOKENIZERS, both_kinds, byte_level, sentencepiece, tokenizer_with
 from tests.support.checkpoints import published
 
 FRAGMENTS = [
@@ -77,3 +77,10 @@ def test_saved_truncation_and_padding_are_ignored():
     tokenizer.backend_tokenizer.enable_truncation(3)
     tokenizer.backend_tokenizer.enable_padding(direction="left", length=64)
     assert TextEncoder(tokenizer, ()).encode("abc abc abc", add_start=True) == expected
+
+
+def test_html_tags_that_a_tokenizer_adds_get_transformers_ids_unless_they_are_special():
+    tokenizer = tokenizer_with(plain=["<table>", "<td>", "</td>"], special=["<caption>"])
+    encoder, cell = TextEncoder(tokenizer, ()), "<table><td>5</td>"
+    assert encoder.encode(encoder.protect(cell), add_start=True) == tokenizer.encode(cell)
+    assert all(len(encoder.encode(encoder.protect(tag), add_start=False)) > 1 for tag in ("<caption>", "<s>"))

@@ -39,6 +39,8 @@ def looped(turn):
 
 
 def published_template(name):
+    if (published(name) / "chat_template.jinja").exists():
+        return (published(name) / "chat_template.jinja").read_text()
     if (published(name) / "chat_template.json").exists():
         return json.loads((published(name) / "chat_template.json").read_text())["chat_template"]
     return json.loads((published(name) / "tokenizer_config.json").read_text())["chat_template"]
@@ -96,6 +98,27 @@ def test_tool_calls_and_results_get_transformers_ids():
     )["input_ids"]
     builder = builder_for("qwen3", chat_template=template, tokenizer=tokenizer)
     assert builder.build([question, CONVERSATION[2], result], tools=tools).token_ids == expected
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5-9B", "Qwen3-VL-8B-Instruct", "gemma-4-E2B-it"])
+def test_a_conversation_goes_on_after_a_call_that_was_cut_short(name):
+    cut = CALL | {"function": {"name": "weather", "arguments": '{"city": "Osl'}}
+    chat = [CONVERSATION[5], {"role": "assistant", "tool_calls": [cut]}, CONVERSATION[3]]
+    text = rendered(published_template(name), chat, family="llama")
+    assert text.index('{"city": "Osl') < text.index("four")
+
+
+@pytest.mark.parametrize(
+    ("name", "said", "end"),
+    [
+        ("gemma-4-E2B-it", "Let me see.", "Let me see.<turn|>\n<|turn>model\n"),
+        ("gemma-4-E2B-it", None, "<tool_response|>"),
+        ("Qwen3.5-9B", "Let me see.", "</tool_response><|im_end|>\n<|im_start|>assistant\n<think>\n"),
+    ],
+)
+def test_the_model_is_asked_for_an_answer_after_a_tools_result(name, said, end):
+    chat = [CONVERSATION[5], CONVERSATION[2] | {"content": said}, CONVERSATION[3]]
+    assert rendered(published_template(name), chat, family="llama").endswith(end)
 
 
 def test_tools_are_supported_where_the_template_writes_them_and_stay_text():

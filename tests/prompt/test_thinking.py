@@ -30,6 +30,7 @@ KINDS = {
     "spelled": (ASKS, {}, "llama", "<think>\n", "\n</think>\n\n"),
     "channel": (ASKS, CHANNELS, "gemma4", "<|channel>thought\n", "\n<channel|>"),
     "qwen3_5": (OPENS, TAGS, "qwen3_5", "", "\n</think>\n\n"),
+    "calling": ("{{ tools }}" + OPENS, TAGS, "qwen3_5", "", "\n</think>\n\n"),
 }
 every_kind = pytest.mark.parametrize("kind", ["opened", "tags", "spelled", "channel"])
 
@@ -95,6 +96,17 @@ def test_a_model_may_answer_without_thinking(thinker, kind, text):
     it = thinker(kind)
     answer = read(scripted(it.model, it.ids(text), thinking=True))
     assert (answer.reasoning, answer.text) == (None, text)
+
+
+def test_calls_in_thoughts_count_only_where_they_end_the_whole_reply(thinker):
+    it, calls = thinker("calling"), "<tool_call>a</tool_call>\n<tool_call>b</tool_call>"
+
+    def answer(written, end=EOS, tools=({"name": "a"},)):
+        return read(scripted(it.model, it.ids(written + end), tools=tools)).text
+
+    assert answer(f"Like <tool_call>c</tool_call>? No.\n{calls}\n") == calls
+    assert answer(f"{calls}{it.after}Sunny.") == "Sunny."
+    assert answer(f"{calls} Or not.") == answer(calls, end="") == answer(calls, tools=None) == ""
 
 
 def test_a_marker_that_is_only_quoted_closes_nothing(thinker):

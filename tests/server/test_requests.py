@@ -162,6 +162,11 @@ def test_bad_fields_are_refused_by_name(http, fields, param, stream):
     assert param in error["message"]
 
 
+def test_audio_is_refused_by_name(http):
+    messages = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
+    assert "Audio cannot be read" in error_of(http.post(CHAT, json={"messages": messages}), 400)["message"]
+
+
 def test_a_schema_that_fails_in_mid_answer_is_the_clients_fault(http, caplog):
     schema = {"type": "array", "items": {"type": "null"}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
     wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}

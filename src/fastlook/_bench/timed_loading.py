@@ -35,7 +35,7 @@ def open_as_load_does(location: str | Path, settings: Settings) -> Checkpoint:
 def load_timed(checkpoint: Checkpoint, settings: Settings, weights_time: Stopwatch) -> Model:
     """`weights_time` runs while weights are made, read or quantized, and at no other time."""
     options = {name: value for name, value in settings.loading.items() if name not in _OPENED_WITH}
-    if not hasattr(checkpoint.config, "vision_config"):
+    if getattr(checkpoint.config, "vision_config", None) is None:
         raise InputError(
             f"{checkpoint.name} reads only text, and the benchmark asks about an image.", "model"
         )

@@ -189,6 +189,8 @@ def _find(weights: WeightSource, name: str) -> str | None:
         plain,
         plain.replace("vision_tower.", "vision_tower.vision_model."),
         re.sub(r"^projector\.", "mlp_AR.", plain),
+        plain.replace("embed_vision.multimodal_embedder.", "embed_vision."),
+        plain.replace("embed_vision.", "vision_embedder."),
     )
     return next(filter(weights.has, (p + spelling for p in _PREFIXES for spelling in spellings)), None)
 

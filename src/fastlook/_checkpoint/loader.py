@@ -41,7 +41,7 @@ def open_checkpoint(
 
     tuning = None if adapter is None else locate(adapter, needs_tokenizer=False)
     lora_settings = {} if tuning is None else adapters.read_settings(tuning)
-    sees = hasattr(checkpoint.config, "vision_config")
+    sees = getattr(checkpoint.config, "vision_config", None) is not None
     if not sees and projector is None and tuning is not None and tuning.has(TRAINABLES_FILE):
         projector = tuning.folder / TRAINABLES_FILE
     if is_original or vision_tower is not None or projector is not None:
@@ -59,7 +59,7 @@ def _open_whole(files: Files, raw: dict[str, Any]) -> Checkpoint:
     tokenizer = metadata.read_tokenizer(files, config)
     template = metadata.read_template(files, tokenizer)
     image_config, processor_config = metadata.read_processor(files)
-    if hasattr(config, "vision_config") and not files.has_image_settings():
+    if getattr(config, "vision_config", None) is not None and not files.has_image_settings():
         raise LoadError(f"{files.name} has no preprocessor_config.json. Copy its base model's there.")
     # The saved ids, not the parsed ones: a config class's default end token may be any word here.
     saved_text = raw.get("text_config") or {}

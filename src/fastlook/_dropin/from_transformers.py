@@ -70,7 +70,7 @@ def describe(model: Any, processor: Any) -> Checkpoint:
             "processor_or_tokenizer",
         )
     config, embedding = copy.deepcopy(model.config), model.get_input_embeddings().weight
-    sees = hasattr(config, "vision_config")
+    sees = getattr(config, "vision_config", None) is not None
     if sees and not hasattr(processor, "image_processor"):
         raise InputError(
             "This model reads images, so pass its processor (AutoProcessor), not only its tokenizer.",

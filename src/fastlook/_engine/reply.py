@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from itertools import chain
 
 from fastlook._engine.cycles import CycleDetector
 from fastlook._engine.settings import Settings
@@ -9,11 +10,11 @@ from fastlook._errors import FastlookWarning, InputError
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.detokenizer import TextStream, Vocabulary
 from fastlook._prompt.grammar import FormatGrammar, Grammar, Grammars
-from fastlook._prompt.thinking import Phase, Splitter, Thinking
+from fastlook._prompt.thinking import CALL_TAGS, Phase, Splitter, Thinking
 from fastlook._prompt.thinking_grammar import ThinkingGrammar
 
 _TAIL_TOKENS = 32  # hold any marker that ends a prompt
-_CALL_MARKERS = ("<tool_call>", "</tool_call>", "<|tool_call>", "<tool_call|>", '<|"|>')
+_CALL_MARKERS = (*chain(*CALL_TAGS), '<|"|>')
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Reply:
     answer_format: FormatGrammar | None
     end_tokens: frozenset[int]
     cycles: CycleDetector | None
+    may_call: bool  # whether it has tools, and no format
 
 
 def plan_reply(
@@ -65,9 +67,8 @@ def plan_reply(
         lead="" if lead is None and settings.continue_final_message else lead,
         splitter=None if phase is Phase.ANSWER else Splitter(thinking, phase),
     )
-    return Reply(
-        text, grammar, held, ends, CycleDetector(vocabulary.spelled) if settings.stop_on_repeat else None
-    )
+    cycles = CycleDetector(vocabulary.spelled) if settings.stop_on_repeat else None
+    return Reply(text, grammar, held, ends, cycles, settings.has_tools and not settings.formats)
 
 
 def _splits(thinking: Thinking, settings: Settings) -> bool:

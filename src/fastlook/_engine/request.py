@@ -7,6 +7,7 @@ from fastlook._engine.answer import Answer, FinishReason, Piece, Timings, TokenL
 from fastlook._engine.reply import Reply
 from fastlook._errors import FastlookError
 from fastlook._prompt.detokenizer import Vocabulary
+from fastlook._prompt.thinking import closing_calls
 from fastlook._runtime.readings import TokenReading
 from fastlook._runtime.sampler import Scores
 from fastlook._runtime.sequence import Sequence
@@ -33,6 +34,7 @@ class Request:
         self._end_tokens = reply.end_tokens
         self._format = reply.answer_format
         self._cycles = reply.cycles
+        self._may_call = reply.may_call
         self._streams = streams
         self._text = reply.text
         self._pieces: list[str] = []
@@ -106,6 +108,8 @@ class Request:
         text += self._text.finish()
         if self._text.thought:
             self._emit(self._text.take_thought(), is_reasoning=True)
+        if self._may_call and reason == "stop" and not (text or any(self._pieces) or self._text.stopped):
+            text = closing_calls("".join(self._thoughts))  # Qwen3.5 may call without closing its thoughts
         if text or len(self._logprobs) > self._logprobs_sent:
             self._emit(text)
         text = "".join(self._pieces)

@@ -17,6 +17,10 @@ _LONGEST_TOKEN = 256  # characters
 _SLICE = 2**14  # characters that are searched or tokenized while other threads wait: some milliseconds
 _TOKENS_PER_CUT = 64  # more than cutting a text in two adds to its tokens
 _MARKUP = re.compile(r"[<>\[\]|]")
+_HTML = re.compile(  # Gemma's tokenizer adds these, and its models read pages and tables in them
+    r"</?(table|caption|t(head|body|foot|[rhd])|h[1-6]|blockquote|strong|em|[abisu]|su[bp]|code"
+    r"|html|body|img|span|ul|li|div|iframe|footer)>"
+)
 
 
 class TextEncoder:
@@ -29,7 +33,10 @@ class TextEncoder:
         special = {token.content for i, token in added.items() if token.special or i in reserved_ids}
         special |= set(markers)
         # Added words and runs of spaces are ordinary vocabulary; markup such as <tool_call> is not.
-        control = special | {token.content for token in added.values() if _MARKUP.search(token.content)}
+        markup = filter(_MARKUP.search, (token.content for token in added.values()))
+        control = special | {
+            text for text in markup if text == tokenizer.bos_token or not _HTML.fullmatch(text)
+        }
         self._special, self._control = _Breaker(special), _Breaker(control)
         self._exact = _View(backend, breakable=())
         self._breakable = _View(backend, breakable=control)

@@ -96,9 +96,22 @@ class ChatTemplate:
                 FastlookWarning,
                 stacklevel=2,
             )
-        return self._apply(
-            messages, self._form_for(messages, bool(tools)), tools, options, continue_final_message
-        )
+        form = self._form_for(messages, bool(tools))
+        try:
+            text = self._apply(messages, form, tools, options, continue_final_message)
+        except InputError:
+            if (wrapped := _with_object_arguments(messages)) == messages:
+                raise
+            text = self._apply(wrapped, form, tools, options, continue_final_message)
+        return self._reopened(text, options) if messages[-1].role == "tool" else text
+
+    def _reopened(self, text: str, options: dict[str, Any]) -> str:
+        """Gemma 4's template ends a turn that has both text and calls, and then asks for no answer."""
+        question = [Message("user", (_PROBE_NAME,))]
+        asked = self._apply(question, self._form_for(question, False), None, options)
+        ending, _, opening = asked.rpartition(_PROBE_NAME)[2].partition("\n")
+        is_closed = ending.strip() and text.endswith(f"{ending}\n") and not text.endswith(opening)
+        return text + opening if is_closed else text
 
     def _check_options(self, options: dict[str, Any]) -> None:
         if options and (taken := options.keys() & self._reserved_names):
@@ -201,6 +214,16 @@ class ChatTemplate:
 def _call_dict(call: ToolCall) -> dict[str, Any]:
     identity = {} if call.id is None else {"id": call.id}
     return {**identity, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _with_object_arguments(messages: list[Message]) -> list[Message]:
+    """A call that was cut short has a text for its arguments, and Qwen3.5's template reads only objects."""
+
+    def wrapped(call: ToolCall) -> ToolCall:
+        is_object = isinstance(call.arguments, dict)
+        return call if is_object else replace(call, arguments={"arguments": call.arguments})
+
+    return [replace(message, tool_calls=tuple(map(wrapped, message.tool_calls))) for message in messages]
 
 
 def _shape(message: Message) -> tuple[object, ...]:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 SWITCH = "enable_thinking"  # the variable that chat templates read
 _SPLIT_BY_DEFAULT = ("qwen3_5", "qwen3_vl_moe", "gemma4")  # other types always gave one text
+CALL_TAGS = (("<tool_call>", "</tool_call>"), ("<|tool_call>", "<tool_call|>"))
 
 
 class Phase(Enum):
@@ -154,6 +155,15 @@ class Splitter:
         self.held = text[len(ready) :]
         self._is_blank &= not ready
         return ready, ""
+
+
+def closing_calls(thoughts: str) -> str:
+    """The whole tool calls with which thoughts end, if any."""
+    rest = thoughts
+    for start, end in CALL_TAGS:
+        while rest.endswith(end) and start in rest:
+            rest = rest.rpartition(start)[0].rstrip()
+    return thoughts[len(rest) :].lstrip()
 
 
 def drop_start(text: str, start: str) -> tuple[str, str]:

@@ -21,6 +21,7 @@ EFFORT_TOKENS = {"minimal": 256, "low": 1024, "medium": 4096}  # of thought; hig
 _MOST_ITEMS = 20_000
 _MOST_PIXELS = 2**24  # that a picture may be enlarged to
 _MOST_REPORTED = 256
+_AUDIO_PARTS = ("audio", "audio_url", "input_audio")
 # Fields that change no answer, so that ignoring them is no news.
 _HARMLESS = frozenset(
     """annotations cache_control description id index metadata model name prompt_cache_key refusal
@@ -134,9 +135,11 @@ class Request(Fields):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            first = error.errors(include_input=False, include_url=False)[0]
+            first = error.errors(include_url=False)[0]
             param = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in first["loc"])[1:]
             problem = "Input should be an object" if first["type"] == "model_type" else first["msg"]
+            if param.endswith(".type") and first["input"] in _AUDIO_PARTS:
+                problem = "Audio cannot be read. Send a transcript as text"
             raise InputError(f"{param}: {problem}.", param) from None
 
     def shared(self, data: dict[str, Any]) -> dict[str, Any]:
