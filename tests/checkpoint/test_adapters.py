@@ -10,8 +10,9 @@ from fastlook import FastlookWarning, LoadError
 from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import FORCED, IMAGES, QUESTION, copy_of, edit_json, gap, logits
-from tests.support.checkpoints import VOCAB_SIZE, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import reference_inputs, reference_model, with_forced
+from tests.support.tokens import VOCAB_SIZE, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error:adapter_config.json")
 ATTENTION = ["q_proj", "v_proj"]

@@ -28,9 +28,10 @@ from tests.checkpoint.folders import (
     tensors_of,
 )
 from tests.prompt.support import builder_for
-from tests.support.checkpoints import VOCAB_SIZE, published, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import published, tiny_checkpoint
 from tests.support.command import run
 from tests.support.oracle import reference_logits
+from tests.support.tokens import VOCAB_SIZE, tiny_tokenizer
 
 BOTH = pytest.mark.parametrize("family", ["llava", "llava_next"])
 CHAT = [

@@ -12,9 +12,10 @@ from fastlook._checkpoint.generation import sampling_defaults
 from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint.folders import FORCED, QUESTION, copy_of, edit_json, gap, logits, read_json
 from tests.prompt.support import tokenizer_with
-from tests.support.checkpoints import EOS, published, tiny_checkpoint, token_id
+from tests.support.checkpoints import published, tiny_checkpoint
 from tests.support.command import python
 from tests.support.oracle import reference_logits
+from tests.support.tokens import EOS, token_id
 
 
 def test_a_published_checkpoint():

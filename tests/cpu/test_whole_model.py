@@ -13,8 +13,9 @@ from fastlook._engine.model import load_checkpoint
 from fastlook._ops.cpu import CpuOps
 from fastlook._ops.reference import Ops
 from tests.cpu.processors import BF16, FP32, cpu_ops
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.recipes import FAMILIES, VISION_FAMILIES
 from tests.support.tracing import trace_logits
 
 PROMPT = "What is there to say of the things that are in here, and of those that are not, if anything?"

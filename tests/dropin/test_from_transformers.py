@@ -7,8 +7,9 @@ import transformers
 import fastlook
 from fastlook._quant.concat import stack_dense
 from tests.dropin.in_memory import QUESTION, fresh, own_logits, storages
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.recipes import FAMILIES, VISION_FAMILIES
 from tests.support.tracing import trace_logits
 
 FORCED = [5, 17, 101, 42]

@@ -8,7 +8,8 @@ from unittest import mock
 
 from fastlook._engine.model import load_checkpoint
 from fastlook._runtime import memory
-from tests.support.checkpoints import opened, tiny_tokenizer
+from tests.support.checkpoints import opened
+from tests.support.tokens import tiny_tokenizer
 
 PATIENCE = 60  # seconds after which a wait counts as a hang
 ENDLESS = {"ignore_eos": True, "logit_bias": {40: 100}}

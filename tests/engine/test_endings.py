@@ -4,8 +4,10 @@ import pytest
 
 from fastlook import InputError
 from tests.engine.harness import ENDLESS, answer_of, load, together, tokenizer
-from tests.support.checkpoints import EOS, VISION_FAMILIES, tiny_checkpoint, token_id
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits, reference_tokens
+from tests.support.recipes import VISION_FAMILIES
+from tests.support.tokens import EOS, token_id
 
 
 def test_an_empty_prompt_and_one_token(model):

@@ -11,8 +11,8 @@ from fastlook._engine import held_pictures, many
 from fastlook._models.family import finish
 from tests.engine.harness import PATIENCE, load, paused
 from tests.support.batches import REFERENCE
-from tests.support.checkpoints import VISION_FAMILIES
 from tests.support.oracle import random_image
+from tests.support.recipes import VISION_FAMILIES
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model wrote the special token")
 SHORT = {"max_tokens": 3, "ignore_eos": True}

@@ -9,8 +9,9 @@ import fastlook
 from fastlook._engine.cycles import CycleDetector, without_cycle
 from fastlook._runtime.sampling import Bans, Sampling
 from tests.engine.harness import load, tokenizer
-from tests.support.checkpoints import EOS, tiny_checkpoint, token_id
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import reference_inputs, reference_model
+from tests.support.tokens import EOS, token_id
 
 PROMPT = "The quick brown fox jumps over the quick dog."
 HTML_ROW = "<tr>" + "<td></td>" * 6 + "</tr>"

@@ -18,8 +18,9 @@ from fastlook import InputError
 from fastlook._engine.options import Options
 from fastlook._runtime.sampling import Penalties
 from tests.engine.harness import answer_of, load, together, tokenizer, tokens_of
-from tests.support.checkpoints import EOS, VOCAB_SIZE, tiny_checkpoint, token_id
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import reference_inputs, reference_logits, reference_model
+from tests.support.tokens import EOS, VOCAB_SIZE, token_id
 
 PROMPT = "The quick brown fox jumps over the lazy dog."
 

@@ -10,8 +10,9 @@ import fastlook
 from fastlook import InputError
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.model import load_checkpoint
-from tests.support.checkpoints import VISION_FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.oracle import random_image, reference_inputs, reference_logits, reference_model
+from tests.support.recipes import VISION_FAMILIES
 
 QUESTION = "What is there to say of the things that are in here?"
 CANDIDATES = ["a", "cat", "caterpillar", "the cat that sat there is a cat that is rather thin", "cat"]

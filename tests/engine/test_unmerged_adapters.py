@@ -10,9 +10,11 @@ from fastlook import InputError, LoadError
 from fastlook._engine.streams import final_answer
 from tests.speculation.heads import KINDS, head_of
 from tests.support.adapters import save_adapter
-from tests.support.checkpoints import VISION_FAMILIES, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import run
 from tests.support.oracle import random_image, reference_inputs, reference_logits, with_forced
+from tests.support.recipes import VISION_FAMILIES
+from tests.support.tokens import tiny_tokenizer
 from tests.support.tracing import start_trace, trace_logits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")

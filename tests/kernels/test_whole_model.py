@@ -10,8 +10,9 @@ from fastlook._engine.model import load_checkpoint
 from fastlook._kernels.packing import Format
 from fastlook._models.registry import family_of
 from tests.support.batches import REFERENCE
-from tests.support.checkpoints import FAMILIES, VISION_FAMILIES, opened, tiny_checkpoint
+from tests.support.checkpoints import opened, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
+from tests.support.recipes import FAMILIES, VISION_FAMILIES
 from tests.support.tracing import trace_logits
 
 FORCED = [40, 50, 60, 70, 80, 90]

@@ -14,7 +14,8 @@ from fastlook._engine.model import load_checkpoint
 from fastlook._models.family import finish
 from fastlook._models.registry import family_of
 from fastlook._ops.reference import Ops
-from tests.support.checkpoints import IMAGE, opened, tiny_tokenizer, token_id
+from tests.support.checkpoints import opened
+from tests.support.tokens import IMAGE, tiny_tokenizer, token_id
 
 CPU = torch.device("cpu")
 

@@ -12,8 +12,9 @@ from fastlook._errors import LoadError
 from fastlook._models import registry
 from fastlook._models.registry import family_of
 from tests.models.loading import described
-from tests.support.checkpoints import RECIPES, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import python
+from tests.support.recipes import RECIPES
 
 LLAMA3 = {
     "factor": 32.0,

@@ -19,8 +19,9 @@ from fastlook._models.registry import family_of
 from fastlook._models.vision import native_tower, pixels, tile_tower, transformer
 from fastlook._ops.reference import Ops
 from tests.models.loading import CPU, FULL_SIZE, full_size, load_encoder, pixels_of, vision_of
-from tests.support.checkpoints import VISION_FAMILIES, opened, tiny_checkpoint
+from tests.support.checkpoints import opened, tiny_checkpoint
 from tests.support.oracle import random_image, reference_inputs, reference_model
+from tests.support.recipes import VISION_FAMILIES
 
 PHOTO = random_image(250, 170)
 OPS = Ops(CPU, torch.float32)

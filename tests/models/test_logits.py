@@ -16,15 +16,9 @@ from fastlook._engine.streams import final_answer
 from fastlook._ops.reference import Ops
 from tests.models.loading import load_model, read_json
 from tests.quant.packing import packed_and_dense
-from tests.support.checkpoints import (
-    FAMILIES,
-    TEXT_FORMS,
-    VISION_FAMILIES,
-    opened,
-    save_checkpoint,
-    tiny_checkpoint,
-)
+from tests.support.checkpoints import opened, save_checkpoint, tiny_checkpoint
 from tests.support.oracle import random_image, reference_inputs, reference_logits, reference_model
+from tests.support.recipes import FAMILIES, TEXT_FORMS, VISION_FAMILIES
 from tests.support.tracing import start_trace, trace_logits
 
 TOLERANCE = 1e-3

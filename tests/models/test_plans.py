@@ -21,7 +21,7 @@ from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_stri
 from fastlook._models.families.llava_next import reading_order
 from fastlook._models.registry import family_of
 from tests.models.loading import FULL_SIZE, full_size
-from tests.support.checkpoints import IMAGE
+from tests.support.tokens import IMAGE
 
 lengths = st.one_of(st.integers(1, 64), st.integers(64, 1500), st.integers(1500, 20000))
 

@@ -16,7 +16,8 @@ from fastlook._models.registry import family_of
 from fastlook._prompt.builder import PromptBuilder
 from fastlook._prompt.thinking import Thinking
 from fastlook._runtime.sequence import Trace
-from tests.support.checkpoints import opened, scratch_folder, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import opened, scratch_folder, tiny_checkpoint
+from tests.support.tokens import tiny_tokenizer
 
 
 def builder_for(checkpoint, context=4096, limits=None, **changes):

@@ -9,8 +9,9 @@ from fastlook import FastlookWarning, InputError, LimitError, Limits
 from fastlook._checkpoint.loader import open_checkpoint
 from tests.media.pictures import encode
 from tests.prompt.support import builder_for
-from tests.support.checkpoints import BOS, EOS, IMAGE, opened, published, tiny_checkpoint, token_id
+from tests.support.checkpoints import opened, published, tiny_checkpoint
 from tests.support.oracle import random_image, reference_inputs
+from tests.support.tokens import BOS, EOS, IMAGE, token_id
 
 WIDE, TALL = random_image(150, 90), random_image(60, 130)
 SLOT = {"type": "image"}

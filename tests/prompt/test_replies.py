@@ -8,7 +8,8 @@ from fastlook import FastlookWarning, InputError
 from fastlook._errors import ContextLengthError
 from fastlook._prompt.encoding import TextEncoder
 from tests.prompt.support import builder_for, byte_level, loaded_with, scripted, sentencepiece, tokenizer_with
-from tests.support.checkpoints import EOS, TEMPLATE, published, token_id
+from tests.support.checkpoints import published
+from tests.support.tokens import EOS, TEMPLATE, token_id
 
 SPACED = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ '\\n' }}{% endfor %}"

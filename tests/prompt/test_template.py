@@ -6,8 +6,9 @@ import pytest
 
 from fastlook import FastlookWarning, InputError
 from tests.prompt.support import builder_for, byte_level
-from tests.support.checkpoints import IMAGE, published
+from tests.support.checkpoints import published
 from tests.support.oracle import random_image
+from tests.support.tokens import IMAGE
 
 TOOL = {"type": "function", "function": {"name": "weather", "description": "Ends with <|im_end|>"}}
 CALL = {"id": "call_1", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Oslo"}'}}

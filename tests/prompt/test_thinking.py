@@ -12,8 +12,9 @@ import pytest
 import fastlook
 from fastlook import FastlookWarning, InputError
 from tests.prompt.support import builder_for, loaded_with, scripted, tokenizer_with
-from tests.support.checkpoints import EOS, TEMPLATE, VOCAB_SIZE, published, tiny_checkpoint, token_id
+from tests.support.checkpoints import published, tiny_checkpoint
 from tests.support.command import run
+from tests.support.tokens import EOS, TEMPLATE, VOCAB_SIZE, token_id
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model wrote the special token")
 OPENS = TEMPLATE + (

@@ -12,9 +12,11 @@ from fastlook import GenerationError
 from fastlook._tools import evaluation
 from fastlook._tools.exchanges import Exchange
 from fastlook._tools.scores import score
-from tests.support.checkpoints import FAMILIES, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import run
 from tests.support.oracle import random_image, reference_logits
+from tests.support.recipes import FAMILIES
+from tests.support.tokens import tiny_tokenizer
 from tests.support.tracing import trace_logits
 
 SAVED = Path(__file__).parent / "format-1" / "int4"

@@ -15,9 +15,10 @@ from fastlook._tools import export
 from fastlook._tools import folder as folder_module
 from fastlook._tools.export import save_quantized
 from tests.checkpoint.llava_layouts import save_original
-from tests.support.checkpoints import FAMILIES, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import run
 from tests.support.oracle import random_image
+from tests.support.recipes import FAMILIES
 from tests.support.tracing import trace_logits
 
 FORMAT_1 = Path(__file__).parent / "format-1"

@@ -6,7 +6,8 @@ import pytest
 import fastlook
 from tests.prompt.support import loaded_with, tokenizer_with
 from tests.server.harness import KEY, client_for, serving, serving_process
-from tests.support.checkpoints import TEMPLATE, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.tokens import TEMPLATE
 
 TOOLS_TEMPLATE = "{% if tools %}Tools: {{ tools | map(attribute='function.name') | join(', ') }}{% endif %}"
 THINKING_TEMPLATE = (

@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastlook._server.protocol.calls import CallPart, ForcedCall, OptionalCalls
-from tests.support.checkpoints import published, tiny_tokenizer
+from tests.support.checkpoints import published
+from tests.support.tokens import tiny_tokenizer
 
 F = '{"name": "f", "arguments": {"a": 1}}'
 G = '{"name": "g", "parameters": {"b": "</tool_call>"}}'

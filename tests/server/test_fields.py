@@ -13,7 +13,8 @@ from transformers.models.qwen2_vl.image_processing_qwen2_vl import smart_resize
 import fastlook
 from tests.server.harness import CHAT, HELLO, SHORT, about, data_url, error_of, events, picture, serving
 from tests.server.test_requests import EDGES, answer, places, text
-from tests.support.checkpoints import EOS, tiny_checkpoint, token_id
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.tokens import EOS, token_id
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model wrote the special token")
 ONLY_RED = {"enum": ["red"]}

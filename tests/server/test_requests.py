@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import fastlook
 from tests.server.harness import CHAT, HELLO, SHORT, about, data_url, error_of, events, picture, serving
-from tests.support.checkpoints import save_checkpoint, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
+from tests.support.tokens import tiny_tokenizer
 
 RING = {"type": "function", "function": {"name": "ring"}}
 ENCODED = base64.b64encode(picture()).decode()

@@ -6,7 +6,8 @@ import pytest
 
 from tests.prompt.support import loaded_with, scripted, tokenizer_with
 from tests.server.harness import CHAT, HELLO, error_of, serving
-from tests.support.checkpoints import TEMPLATE, published
+from tests.support.checkpoints import published
+from tests.support.tokens import TEMPLATE
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("ring", "zoom", "pan")]
 RING = '{"name": "ring", "arguments": {}}'

@@ -16,8 +16,10 @@ from torch import nn
 from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from tests.support.checkpoints import RECIPES, VOCAB_SIZE, randomize, scratch_folder, tiny_checkpoint
+from tests.support.checkpoints import randomize, scratch_folder, tiny_checkpoint
 from tests.support.oracle import reference_model
+from tests.support.recipes import RECIPES
+from tests.support.tokens import VOCAB_SIZE
 
 WIDTH = 128
 SMALL = {"hidden_size": WIDTH, "intermediate_size": 192, "num_attention_heads": 4, "num_key_value_heads": 2}

@@ -16,7 +16,8 @@ from fastlook._engine.config import EngineConfig
 from fastlook._speech.codebooks import Codebooks
 from fastlook._speech.frames import FrameModel
 from fastlook._speech.prompt import MARKERS
-from tests.support.checkpoints import randomize, scratch_folder, tiny_tokenizer
+from tests.support.checkpoints import randomize, scratch_folder
+from tests.support.tokens import tiny_tokenizer
 
 BOOKS, BEGIN, END = 8, 64, 65
 CODEBOOKS = Codebooks(BOOKS, END + 1, BEGIN, END)

@@ -3,7 +3,7 @@
 import io
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 import pypdfium2 as pdfium
 from PIL import Image
 
-from fastlook._batch.job import Job, Tally
+from fastlook._batch.job import Job
 from fastlook._batch.ocr import run_ocr
 from fastlook._batch.recipes import Recipe
 from fastlook._bench.figures import check_length, timed_answer
@@ -26,10 +26,8 @@ _TOGETHER, _WARM_UP_PAGES, _WARM_UP_TOKENS = 128, 32, 16
 _PLAIN = GREEDY | Options(skip_special_tokens=False, stop_on_repeat=False)  # random weights do loop
 
 
-def page_figures(
-    model: Model, pages: int, tokens: int, report: Callable[[Tally], None] = lambda _: None
-) -> Iterator[dict[str, float]]:
-    """Each figure as soon as it is known. `report` follows the `ocr` job."""
+def page_figures(model: Model, pages: int, tokens: int) -> Iterator[dict[str, float]]:
+    """Each figure as soon as it is known."""
     together, warm_up = min(pages, _TOGETHER), min(pages, _WARM_UP_PAGES)
     first, *scans = _scans(range(1 + warm_up + together), quality=90)
     _answer_together(model, scans[:warm_up], _WARM_UP_TOKENS)
@@ -42,7 +40,7 @@ def page_figures(
         _write_pdf(path := Path(folder, "scans.pdf"), pages)
         job = Job(output=Path(folder), model=model, options=_PLAIN | {"max_tokens": tokens})
         start = time.perf_counter()
-        tally = run_ocr([str(path)], job, Recipe(QUESTION, {}), report)
+        tally = run_ocr([str(path)], job, Recipe(QUESTION, {}), lambda _: None)
         seconds = time.perf_counter() - start
     if tally.failed:
         raise GenerationError(f"{tally.failed} pages failed. The first: {tally.first_error}")

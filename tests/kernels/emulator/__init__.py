@@ -43,7 +43,7 @@ class EmulatedLauncher(Launcher):
     def __init__(self, dtype, card=SMALL_H100):
         super().__init__(card, torch.device("cpu"), dtype, pdl=False)
 
-    def compile_ahead(self, rehearse):
+    def compile_ahead(self, warm_up):
         pass  # g++ is slow, so each program waits for its first launch
 
     def _launch(self, kernel, grid):

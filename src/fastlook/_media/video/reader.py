@@ -27,7 +27,7 @@ _SUFFIXES = (
     *(".mp4", ".m4v", ".mov", ".3gp", ".webm", ".mkv", ".avi", ".flv", ".ogv", ".wmv"),
     *(".mpg", ".mpeg", ".ts", ".mts", ".m2ts"),
 )
-_MOST_KEPT = 32
+_MOST_KEPT, _MOST_KEPT_BYTES = 32, 512 * 2**20
 _HEAD_BYTES = 1024
 
 
@@ -44,8 +44,8 @@ class _Entry(NamedTuple):
 class ClipReader:
     """Thread-safe. A chat sends its clips again with every turn. The latest is kept whatever its size."""
 
-    def __init__(self, limits: Limits, pictures: PictureReader, capacity_bytes: int = 512 * 2**20) -> None:
-        self._limits, self._pictures, self._capacity = limits, pictures, capacity_bytes
+    def __init__(self, limits: Limits, pictures: PictureReader) -> None:
+        self._limits, self._pictures = limits, pictures
         self._lock = threading.Lock()
         self._recent: list[_Entry] = []  # latest first
 
@@ -79,7 +79,7 @@ class ClipReader:
     def trim(self) -> None:
         """Call it once frames are decoded."""
         with self._lock:
-            while len(self._recent) > 1 and sum(entry.cost for entry in self._recent) > self._capacity:
+            while len(self._recent) > 1 and sum(entry.cost for entry in self._recent) > _MOST_KEPT_BYTES:
                 self._recent.pop()
 
     def clear(self) -> None:
