@@ -11,8 +11,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 # Many checkpoints end a turn with one of these and leave it out of their configs.
-_END_OF_TURN = ("<end_of_utterance>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>")
-_END_OF_TURN += ("<turn|>", "<|tool_response>")  # Gemma 4 writes the second to wait for its calls' results
+_END_OF_TURN = (
+    *("<end_of_utterance>", "<|im_end|>", "<|eot_id|>", "<end_of_turn>", "<|end|>", "<turn|>"),
+    "<|tool_response>",  # with which Gemma 4 waits for its calls' results
+)
 # What transformers assumes for a checkpoint that samples and does not say how.
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0, "min_p": 0.0}
 _RENAMED = {"max_new_tokens": "max_tokens", "stop_strings": "stop"}
