@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from statistics import median
 from typing import Any
 
@@ -10,8 +11,12 @@ import torch._inductor.config
 import transformers
 from torch import Tensor
 
+from fastlook._runtime.free_memory import free_and_total
+
 
 class Peer(ABC):
+    _model: Any
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
@@ -61,3 +66,28 @@ class Peer(ABC):
         start = time.perf_counter()
         self._generate(given, tokens, settings | {"stopping_criteria": [clock]})
         return times[-tokens:]
+
+
+class InFasterDtype:
+    """A CPU's peer. Which dtype is faster depends on the processor, and may differ between the figures."""
+
+    def __init__(self, load: Callable[[torch.dtype], Peer]) -> None:
+        self._load, self._decodes_in = load, "bfloat16"
+
+    def eager(self, tokens: int, runs: int) -> dict[str, Any]:
+        peer = self._load(torch.bfloat16)
+        tried, size = {"bfloat16": peer.eager(tokens, runs)}, peer._model.get_memory_footprint()
+        del peer
+        if 3 * size < free_and_total(torch.device("cpu"))[0]:  # twice the weights, and room to work
+            tried["float32"] = self._load(torch.float32).eager(tokens, runs)
+        soonest = min(tried, key=lambda dtype: tried[dtype]["ttft_ms"])
+        self._decodes_in = max(tried, key=lambda dtype: tried[dtype]["decode_tok_s"])
+        return tried[soonest] | {
+            "decode_tok_s": tried[self._decodes_in]["decode_tok_s"],
+            "ttft_dtype": soonest,
+            "decode_dtype": self._decodes_in,
+            "dtypes_tried": ",".join(tried),
+        }
+
+    def compiled(self, tokens: int, runs: int) -> dict[str, float]:
+        return self._load(getattr(torch, self._decodes_in)).compiled(tokens, runs)

@@ -77,7 +77,12 @@ class Report:
             fraction = self._result["bytes_per_token"] * self._result["decode_tok_s"] / bandwidth
             self.record({"bandwidth_gb_s": bandwidth / 1e9, "bandwidth_fraction": fraction})
 
-    def measure_peer(self, peer: "Peer") -> None:
+    def measure_peer(
+        self, load: Callable[["torch.dtype"], "Peer"], device: "torch.device", dtype: "torch.dtype"
+    ) -> None:
+        from fastlook._bench.peer import InFasterDtype
+
+        peer = InFasterDtype(load) if device.type == "cpu" else load(dtype)
         modes = {"transformers eager": peer.eager}
         if self._settings.peer == "transformers":
             modes["transformers compiled"] = peer.compiled

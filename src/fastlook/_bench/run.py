@@ -6,6 +6,7 @@ Peak memory is read before the extras, the bandwidth probe and the peers take th
 
 import sys
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -68,9 +69,8 @@ class _Run:
                     from fastlook._bench.vision_peer import VisionPeer
 
                     is_preset = self._settings.preset is not None
-                    report.measure_peer(
-                        VisionPeer(location, meter.photos, model.device, model.dtype, is_preset=is_preset)
-                    )
+                    load = partial(VisionPeer, location, meter.photos, model.device, is_preset=is_preset)
+                    report.measure_peer(load, model.device, model.dtype)
         return report.as_json(model.device)
 
     def _load_without_drafts(self, location: str | Path) -> "Model":

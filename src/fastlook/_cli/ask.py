@@ -5,12 +5,14 @@ import sys
 import warnings
 from collections.abc import Callable
 from dataclasses import asdict
+from itertools import chain, islice
 from typing import Annotated, Any
 
 import typer
 
 import fastlook
 from fastlook._cli.flags import with_generate_flags, with_load_flags
+from fastlook._cli.progress import waiting
 from fastlook._cli.terminal import as_text, print_json, print_piece
 from fastlook._engine.options import Options
 from fastlook._errors import FastlookWarning, InputError
@@ -52,21 +54,24 @@ def ask(
         message = f"The model gets {prompt!r} as its question, and does not see that file. {_USAGE}"
         warnings.warn(message, FastlookWarning, stacklevel=1)
     with fastlook.load(**loading) as model:
-        if as_json:
-            print_json(asdict(model.generate(prompt, pictures, **options)))
-        elif "labels" in options:
-            for label, share in (model.generate(prompt, pictures, **options).labels or {}).items():
-                print_piece(f"{share:.4f}\t{label}\n")
-        else:
+        if not as_json and "labels" not in options:
             with model.stream(prompt, pictures, **options) as stream:
-                print_reply(stream)
+                return print_reply(stream)
+        with waiting("Answering"):
+            answer = model.generate(prompt, pictures, **options)
+        if as_json:
+            return print_json(asdict(answer))
+        for label, share in (answer.labels or {}).items():
+            print_piece(f"{share:.4f}\t{label}\n")
 
 
 def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], None] | None = None) -> None:
     """Thoughts go to stderr, so that a pipe gets only the answer."""
     is_thinking = False
     try:
-        for piece in stream:
+        with waiting("Reading the prompt"):
+            first = list(islice(stream, 1))
+        for piece in chain(first, stream):
             if keep:
                 keep(piece)
             if piece.is_reasoning:

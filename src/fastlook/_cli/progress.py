@@ -1,6 +1,9 @@
-"""A batch job's progress, rate and time left on stderr."""
+"""Progress on stderr: the wait for a first token, and a batch job's rate and time left."""
 
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
 from tqdm import tqdm
@@ -10,6 +13,26 @@ if TYPE_CHECKING:
 
 _LOG_SECONDS = 10
 _FIGURES = "{n_fmt}/{total_fmt}{postfix}, {rate_noinv_fmt}, {remaining} left"
+_QUIET_S, _TICK_S = 1.0, 0.25
+
+
+@contextmanager
+def waiting(doing: str) -> Iterator[None]:
+    """A clock on a terminal, once the wait is long."""
+    over = threading.Event()
+
+    def tick() -> None:
+        with tqdm(desc=doing, bar_format="{desc} {elapsed}", leave=False, delay=_QUIET_S, disable=None) as bar:
+            while not over.wait(_TICK_S):
+                bar.update()
+
+    clock = threading.Thread(target=tick, daemon=True)
+    clock.start()
+    try:
+        yield
+    finally:
+        over.set()
+        clock.join()
 
 
 class BatchProgress:

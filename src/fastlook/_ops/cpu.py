@@ -28,7 +28,6 @@ class CpuOps(Ops):
         self._kind, self._compiler, self._scratch = KINDS[dtype], Compiler(processor), Scratch()
         self._matmuls = cpu_matmul.Matmuls(self._compiler, self._scratch, dtype)
         self._pairs = dtype == torch.bfloat16 and processor.multiplies_bfloat16
-        self._pytorch_attends_faster = dtype == torch.bfloat16 and processor.has_matrix_unit
         self._rotations: dict[Attention, Function] = {}
         self._paged: dict[Attention, tuple[Function, int]] = {}  # with the scratch of one split of one row
 
@@ -51,8 +50,11 @@ class CpuOps(Ops):
         return self._matmuls.few_rows(x, linear, x.new_empty(x.shape[0], linear.matrix.rows), "store")
 
     def linear(self, x: Tensor, linear: Any, spec: LinearSpec) -> Tensor:
-        if not self._is_few(x) or (linear.low_rank and self.adapters is not None):
+        is_few, is_adapted = self._is_few(x), linear.low_rank and self.adapters is not None
+        if is_adapted or (not is_few and spec.residual is None):
             return super().linear(x, linear, spec)
+        if not is_few:
+            return self._matmuls.many_rows(self.rms_norm(x, spec.norm) if spec.norm else x, linear, spec.residual)
         multiply, rows, features = self._matmuls.few_rows, x.shape[0], linear.matrix.rows
         if spec.residual is not None:
             return multiply(x, linear, spec.residual.contiguous(), "add", spec.norm)
@@ -139,8 +141,6 @@ class CpuOps(Ops):
         )
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-        if self._pytorch_attends_faster:
-            return super().attend_causal(queries, keys, values, attention)
         return self._attend_blocks(queries[None], keys[None], values[None], attention)[0]
 
     def _attend_blocks(
@@ -179,8 +179,6 @@ class CpuOps(Ops):
     # Images
 
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self._pytorch_attends_faster:
-            return super().attend_patches(queries, keys, values)
         return self._attend_blocks(queries, keys, values, None)
 
 

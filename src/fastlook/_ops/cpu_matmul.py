@@ -1,4 +1,4 @@
-"""Matmuls on a CPU: fastlook's kernel for a few rows, and PyTorch's libraries for many."""
+"""Matmuls on a CPU: fastlook's kernel for a few rows, and for many the matrix unit or PyTorch's libraries."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -9,14 +9,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastlook._kernels.cpu.arithmetic import KINDS
+from fastlook._kernels.cpu.block_matmul import MOST_COLUMNS, BlockMatmul
 from fastlook._kernels.cpu.compiler import Compiler, Function
 from fastlook._kernels.cpu.matmul import Epilogue, Matmul
 from fastlook._kernels.cpu.matrix import Layout, Unpack, describe
+from fastlook._kernels.cpu.matrix_unit import SQUARE
 from fastlook._kernels.cpu.scratch import Scratch
 from fastlook._ops.types import Linear, Norm
 from fastlook._quant.weight import IntWeight, Weight
 
 _ALWAYS_MAPPED_ANEW = 1 << 24  # bytes; malloc reuses smaller blocks
+_LINE = 64  # bytes; the matrix unit is slow to load rows that straddle two
 _UNPACKED_WEIGHTS = 1 << 21  # at a time: they should still be in a cache when the product reads them
 
 
@@ -54,6 +57,7 @@ class Matmuls:
         native = processor.multiplies_bfloat16 or "bf16" in processor.features  # x86's, or Arm's
         native = native and has_onednn and torch.ops.mkldnn._is_mkldnn_bf16_supported()
         self._wide = dtype if dtype == torch.bfloat16 and native else torch.float32
+        self._has_unit = dtype == torch.bfloat16 and processor.has_matrix_unit
         # float32 must not change with the batch, so every step that only decodes stays on one path.
         self.most_rows = 64 if dtype == torch.float32 else 20
 
@@ -75,9 +79,28 @@ class Matmuls:
         )
         return out
 
-    def many_rows(self, x: Tensor, linear: CpuLinear) -> Tensor:
+    def many_rows(self, x: Tensor, linear: CpuLinear, residual: Tensor | None = None) -> Tensor:
+        """May overwrite `residual`, which is added."""
+        x = x if linear.order is None else x[..., linear.order]
+        if self._has_unit and x.shape[-1] <= MOST_COLUMNS and math.prod(x.shape[:-1]) >= SQUARE:
+            return self._on_unit(x, linear, residual)
+        y = self._by_library(x.to(self._wide), linear)
+        return y if residual is None else residual.add_(y)
+
+    def _on_unit(self, x: Tensor, linear: CpuLinear, residual: Tensor | None) -> Tensor:
+        shape, columns = (*x.shape[:-1], linear.matrix.rows), x.shape[-1]
+        out = _empty(shape, self._dtype) if residual is None else residual.contiguous()
+        assert columns == linear.matrix.columns and out.shape == shape and x.dtype is out.dtype is self._dtype
+        x = (F.pad(x, (0, -columns % SQUARE)) if columns % SQUARE else x).contiguous()
+        kernel = BlockMatmul(linear.matrix, linear.bias is not None, residual is not None)
+        *weight, _, bias = linear.addresses
+        self._compiler.function(kernel)(
+            torch.get_num_threads(), *weight, bias, x.data_ptr(), math.prod(shape[:-1]), out.data_ptr()
+        )
+        return out
+
+    def _by_library(self, x: Tensor, linear: CpuLinear) -> Tensor:
         """Where the libraries cannot read a matrix, or read it slowly, it is unpacked a block at a time."""
-        x = x.to(self._wide) if linear.order is None else x[..., linear.order].to(self._wide)
         bias = None if linear.bias is None else linear.bias.to(self._wide)
         if isinstance(linear.weight, Tensor) and linear.weight.dtype == self._wide:
             return self._multiply(x, linear.weight, bias)
@@ -99,9 +122,16 @@ class Matmuls:
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if self._calls_onednn and x.dtype == torch.float32:
             return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-        shape = (*x.shape[:-1], len(weight))
-        if x.dim() != 2 or math.prod(shape) * x.itemsize < _ALWAYS_MAPPED_ANEW:
+        if x.dim() != 2:
             return F.linear(x, weight, bias)
-        # NumPy asks for huge pages. With small ones, the faults take longer than a tenth of the product.
-        out = torch.from_numpy(np.empty(math.prod(shape) * x.itemsize, np.uint8)).view(x.dtype).view(shape)
+        out = _empty((len(x), len(weight)), x.dtype)
         return torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias, x, weight.T, out=out)
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALWAYS_MAPPED_ANEW:
+        return torch.empty(shape, dtype=dtype)
+    # NumPy asks for huge pages. With small ones, the faults take longer than a tenth of the product.
+    memory = torch.from_numpy(np.empty(size + _LINE, np.uint8))
+    return memory[-memory.data_ptr() % _LINE :][:size].view(dtype).view(shape)

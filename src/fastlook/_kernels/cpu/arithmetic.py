@@ -59,6 +59,14 @@ def interleave(a: Value, b: Value) -> Value:
     return a.pick([i // 2 + i % 2 * a.lanes for i in range(2 * a.lanes)], b)
 
 
+def transposed(rows: list[Value]) -> list[Value]:
+    """As many vectors as each has lanes."""
+    half = len(rows) // 2
+    for _ in range(half.bit_length()):
+        rows = [part for a, b in zip(rows[:half], rows[half:], strict=True) for part in halves(interleave(a, b))]
+    return rows
+
+
 def halves(x: Value) -> tuple[Value, Value]:
     return x.pick(range(x.lanes // 2)), x.pick(range(x.lanes // 2, x.lanes))
 
@@ -75,6 +83,21 @@ def exp2(x: Value, degree: int = 7) -> Value:
     terms = [math.log(2) ** n / math.factorial(n) for n in range(degree, -1, -1)]
     series = reduce(lambda total, term: total.fma(rest, term), terms[2:], rest.fma(terms[0], terms[1]))
     return (series * ((shifted.view("i32") + 127) << 23).view("float")).replaced(x < -100, 0)
+
+
+def rough_exp2(x: Value) -> Value:
+    """Within 1e-4, which bfloat16 cannot tell, in AVX-512."""
+    everywhere = Value(x.code, "-1", "i16"), Value(x.code, "4", "i32")  # all lanes, and the usual rounding
+    rest = x.call("x86.avx512.mask.reduce.ps.512", Value(x.code, "9", "i32"), x, *everywhere)  # x - floor(x)
+    series = rest.fma(0.0780245, 0.2260672).fma(rest, 0.6958335).fma(rest, 0.9999252)
+    return series.call("x86.avx512.mask.scalef.ps.512", x, series, *everywhere)
+
+
+def as_bfloat16(a: Value, b: Value) -> Value:
+    """Both vectors in one, by one instruction of AVX-512 BF16."""
+    name, result = "@llvm.x86.avx512bf16.cvtne2ps2bf16.512", "<32 x bfloat>"
+    a.code.declare(f"declare {result} {name}({b.type}, {a.type})")
+    return Value(a.code, a.code.assign(f"call {result} {name}({b}, {a})"), "bfloat", 32).view("i16")
 
 
 def times_sigmoid(x: Value, argument: Value) -> Value:

@@ -4,19 +4,25 @@ Each lane holds one query, so the softmax needs no sums across lanes. Matmuls wo
 which are two bfloat16 numbers where the processor multiplies those, and one float elsewhere.
 """
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 
+from fastlook._kernels.cpu import matrix_unit
 from fastlook._kernels.cpu.arithmetic import (
     LOG2_E,
+    as_bfloat16,
     exp2,
+    halves,
     interleave,
     multiply_words,
-    read,
+    rough_exp2,
     round_up,
+    transposed,
     widen,
     write,
 )
 from fastlook._kernels.cpu.code import Code, Variable
+from fastlook._kernels.cpu.matrix_unit import SQUARE, Words
 from fastlook._kernels.cpu.values import Pointer, Value
 
 KEY_BLOCK = 64
@@ -52,7 +58,8 @@ class BlockAttention:
         q_stride, k_stride, v_stride = map(code.integer, ("q_stride", "k_stride", "v_stride"))
         tiles, rows, length, window = map(code.integer, ("tiles", "rows", "length", "window"))
         scratch = code.pointer("scratch", "float")
-        block = _Block(self, code)
+        on_unit = self.paired and code.processor.has_matrix_unit
+        block = (_MatrixBlock if on_unit else _Block)(self, code)
 
         def packed(kv_head: Value) -> tuple[Pointer, Pointer]:
             size = (length + (KEY_BLOCK - 1)) // KEY_BLOCK * (KEY_BLOCK * self.padded // (1 + self.paired))
@@ -63,6 +70,8 @@ class BlockAttention:
             sources = (keys + row * k_stride + head, k_stride), (values + row * v_stride + head, v_stride)
             for (source, stride), target, across in zip(sources, packed(task), (False, True), strict=True):
                 self._pack(code, source, stride, length, target, across)
+            if on_unit:
+                self._turn(code, target, length)
 
         for task in code.tasks((rows + (block.queries - 1)) // block.queries * tiles * self.heads):
             blocks = (rows + (block.queries - 1)) // block.queries
@@ -74,10 +83,12 @@ class BlockAttention:
             last, rise = (length - rows + first, 1) if self.causal else (length - 1, 0)
             own_keys, own_values = packed(task // blocks // (self.heads // self.kv_heads))
             lowest = (last + 1 - window).at_least(0) // KEY_BLOCK * KEY_BLOCK
-            for key in code.range(lowest, last + (count - 1) * rise + 1, KEY_BLOCK):
-                offset = key * (self.padded // (1 + self.paired))
-                block.score(own_keys + offset, last - key, rise, window)
-                block.add(own_values + offset)
+            with matrix_unit.configured(code) if on_unit else nullcontext():
+                for key in code.range(lowest, last + (count - 1) * rise + 1, KEY_BLOCK):
+                    offset = key * (self.padded // (1 + self.paired))
+                    block.score(own_keys + offset)
+                    block.weigh(last - key, rise, window)
+                    block.add(own_values + offset)
             block.finish(out + (row * self.heads + head) * self.head_dim, count)
 
     def _pack(
@@ -86,17 +97,36 @@ class BlockAttention:
         """One head as whole blocks of words. The pairs of values run `across` keys, as their product does."""
         lanes = code.lanes
         for key in code.range(0, (length + (KEY_BLOCK - 1)) // KEY_BLOCK * KEY_BLOCK, 2):
-            for start in range(0, self.head_dim, lanes):
+            for start in range(0, self.padded, lanes):
                 count = min(lanes, self.head_dim - start)
                 # Keys past the end repeat the last one, and get a weight of zero.
                 places = (source + (key + i).at_most(length - 1) * stride + start for i in (0, 1))
-                a, b = (place.load(count).resized(lanes) for place in places)
+                a, b = (_load(code, place, count, lanes) for place in places)
                 row = target.view("i16" if self.paired else "float") + key * self.padded
                 if self.paired and across:
                     (row + 2 * start).store(interleave(a, b))
                 else:
                     (row + start).store(a if self.paired else widen(a))
                     (row + self.padded + start).store(b if self.paired else widen(b))
+
+    def _turn(self, code: Code, values: Pointer, length: Value) -> None:
+        """Each block of values from [pair of keys, feature] to [feature, pair of keys], in place."""
+        pairs, lanes = KEY_BLOCK // 2, code.lanes
+        turned = code.buffer("float", pairs * self.padded)
+        for key in code.range(0, length, KEY_BLOCK):
+            block = values + key * (self.padded // 2)
+            for pair in code.range(0, pairs, lanes):
+                for feature in code.range(0, self.padded, lanes):
+                    rows = [(block + (pair + i) * self.padded + feature).load(lanes) for i in range(lanes)]
+                    for i, row in enumerate(transposed(rows)):
+                        (turned + (feature + i) * pairs + pair).store(row)
+            for start in code.range(0, pairs * self.padded, lanes):
+                (block + start).store((turned + start).load(lanes))
+
+
+def _load(code: Code, source: Pointer, count: int, lanes: int) -> Value:
+    """`count` numbers, if that is any, then zeros."""
+    return source.load(count).resized(lanes) if count > 0 else Value(code, "zeroinitializer", source.kind, lanes)
 
 
 class _Block:
@@ -114,15 +144,15 @@ class _Block:
         self._queries, self._sums = (code.buffer("float", shape.padded * self.queries) for _ in range(2))
         self._scores = code.buffer("float", KEY_BLOCK * self.queries)
         self._top, self._mass, self._fade = (code.buffer("float", self.queries) for _ in range(3))
-        for query in code.range(0, self.queries):
-            source = queries + query.at_most(count - 1) * stride
-            for start, size in code.spans(shape.head_dim, 8 * self._per_word):
-                stored = (source + start).load(size).resized(8 * self._per_word)
-                words = stored.view("float") if shape.paired else widen(stored)
-                target = self._queries + start // self._per_word * self.queries + query
-                for lane in range(8):
-                    (target + lane * self.queries).store(words.pick([lane]))
-        for start in code.range(0, round_up(shape.head_dim, _SIDE) * self.queries, code.lanes):
+        lanes, step = code.lanes, code.lanes * self._per_word
+        for query in code.range(0, self.queries, lanes):
+            sources = [queries + (query + i).at_most(count - 1) * stride for i in range(lanes)]
+            for start, size in code.spans(shape.head_dim, step):
+                stored = [_load(code, source + start, size, step) for source in sources]
+                words = [each.view("float") if shape.paired else widen(each) for each in stored]
+                for i, row in enumerate(transposed(words)):
+                    (self._queries + (start // self._per_word + i) * self.queries + query).store(row)
+        for start in code.range(0, shape.padded * self.queries, lanes):
             (self._sums + start).store(code.floats(0))
         self._top.store(code.floats(-1e30).pick([0] * self.queries))
         self._mass.store(code.floats(0).pick([0] * self.queries))
@@ -144,13 +174,16 @@ class _Block:
                 for vector, total in zip(loaded, row, strict=True):
                     total.value = multiply_words(vector, factor, total.value, self._shape.paired)
 
-    def score(self, keys: Pointer, last: Value, rise: int, window: Value) -> None:
-        """Leaves the weights of a block of keys in `_scores`. Query i sees up to key `last + i * rise`."""
-        code, lanes, stride = self._code, self._code.lanes, self._shape.padded // self._per_word
+    def score(self, keys: Pointer) -> None:
+        code, stride = self._code, self._shape.padded // self._per_word
         for key in code.range(0, KEY_BLOCK, _SIDE):
             totals = [[code.variable(code.floats(0)) for _ in range(self._vectors)] for _ in range(_SIDE)]
             self._multiply(totals, self._words, self._queries, keys + key * stride, (stride, 1))
             self._store(totals, self._scores + key * self.queries)
+
+    def weigh(self, last: Value, rise: int, window: Value) -> None:
+        """Turns `_scores` into weights. Query i sees up to key `last + i * rise`."""
+        code, lanes = self._code, self._code.lanes
         with code.when((last < KEY_BLOCK - 1) | (last + ((self.queries - 1) * rise + 1) > window)):
             self._mask(last, rise, window)
         gain = LOG2_E * self._shape.scale
@@ -166,11 +199,11 @@ class _Block:
             for key in code.range(0, KEY_BLOCK, 2):
                 places = [scores + (key + i) * self.queries for i in (0, 1)]
                 degree = 7 if self._shape.kind == "float" else 4
-                a, b = (exp2((place.load(lanes) - top) * gain, degree) for place in places)
+                powers = ((place.load(lanes) - top) * gain for place in places)
+                a, b = (rough_exp2(x) if self._shape.paired else exp2(x, degree) for x in powers)
                 mass.value += a + b
                 if self._shape.paired:
-                    low, high = a.view("i32") + 0x8000, b.view("i32") + 0x8000
-                    (scores + key // 2 * self.queries).store((low >> 16) | (high & -65536))
+                    (scores + key // 2 * self.queries).store(interleave(*halves(as_bfloat16(a, b))))
                 else:
                     places[0].store(a)
                     places[1].store(b)
@@ -209,10 +242,38 @@ class _Block:
 
     def finish(self, out: Pointer, count: Value) -> None:
         code, shape = self._code, self._shape
-        row = code.buffer("float", shape.padded)
-        for query in code.range(0, count):
-            for feature in code.range(0, shape.head_dim):
-                (row + feature).store(self._sums[feature * self.queries + query])
-            target, factor = out + query * (shape.heads * shape.head_dim), code.floats(1) / self._mass[query]
+        lanes, rows = code.lanes, code.buffer("float", code.lanes**2)
+        for query in code.range(0, count, lanes):
+            factor = code.floats(1) / (self._mass + query).load(lanes)
             for start, size in code.spans(shape.head_dim):
-                write(target + start, read(row + start, size, code.lanes) * factor, size)
+                sums = [(self._sums + (start + i) * self.queries + query).load(lanes) for i in range(lanes)]
+                for i, row in enumerate(transposed([each * factor for each in sums])):
+                    (rows + i * lanes).store(row)
+                for own in code.range(0, (count - query).at_most(lanes)):
+                    target = out + (query + own) * (shape.heads * shape.head_dim) + start
+                    write(target, (rows + own * lanes).load(lanes), size)
+
+
+class _MatrixBlock(_Block):
+    """The same, with its products on the matrix unit."""
+
+    def score(self, keys: Pointer) -> None:
+        code, words = self._code, self._shape.padded // 2
+        for key in code.range(0, KEY_BLOCK, SQUARE):
+            for query in code.range(0, self.queries, SQUARE):
+                left, right = Words(keys + key * words, words), Words(self._queries + query, self.queries)
+                scores = Words(self._scores + key * self.queries + query, self.queries)
+                matrix_unit.multiply(code, left, right, words, scores)
+
+    def add(self, values: Pointer) -> None:
+        code, pairs = self._code, KEY_BLOCK // 2
+        fades = {at: (self._fade + at).load(code.lanes) for at in range(0, self.queries, code.lanes)}
+        for feature in code.range(0, self._shape.head_dim):
+            for at, fade in fades.items():
+                place = self._sums + feature * self.queries + at
+                place.store(place.load(code.lanes) * fade)
+        for feature in code.range(0, self._shape.padded, SQUARE):
+            for query in code.range(0, self.queries, SQUARE):
+                left, right = Words(values + feature * pairs, pairs), Words(self._scores + query, self.queries)
+                sums = Words(self._sums + feature * self.queries + query, self.queries)
+                matrix_unit.multiply(code, left, right, pairs, sums, adds=True)

@@ -40,7 +40,7 @@ class Processor:
 
     @property
     def has_matrix_unit(self) -> bool:
-        return "amx-bf16" in self.features
+        return "amx-bf16" in self.features and self.multiplies_bfloat16
 
 
 def fork_address(name: str) -> int | None:
@@ -74,6 +74,8 @@ def this_processor() -> Processor:
         features = frozenset()
     if triple.startswith("x86_64") and not features >= {"avx2", "fma", "f16c"}:
         raise UnsupportedError("need a processor with AVX2")
+    if "amx-bf16" in features and not torch.cpu._init_amx():  # a process must ask Linux for the registers
+        features -= {"amx-bf16"}
     fork = next(filter(fork_address, _FORKS), None)
     if not fork:
         raise UnsupportedError("need a PyTorch that was built with OpenMP")

@@ -195,7 +195,7 @@ class Pointer:
     def store(self, value: Value) -> None:
         self.code.emit(f"store {value}, ptr {self.name}, align 1")
 
-    def prefetch(self) -> None:
+    def prefetch(self, level: int = 1) -> None:
         """Harmless at any address."""
         self.code.declare("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.code.emit(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 3, i32 1)")
+        self.code.emit(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 {4 - level}, i32 1)")
