@@ -64,7 +64,9 @@ def run_speech_benchmark(settings: Settings, report: Report) -> dict[str, Any]:
         with report.optional("peer"):
             from fastlook._bench.speech_peer import SpeechPeer
 
-            report.measure_peer(partial(SpeechPeer, checkpoint.config, prompt[0], device), device, model.dtype)
+            report.measure_peer(
+                partial(SpeechPeer, checkpoint.config, prompt[0], device), device, model.dtype
+            )
     if settings.profile:  # last, since the profiler leaves launches slower
         with report.optional("profile"):
             with profile_every_thread() as profiler:

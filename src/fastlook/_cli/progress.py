@@ -22,7 +22,9 @@ def waiting(doing: str) -> Iterator[None]:
     over = threading.Event()
 
     def tick() -> None:
-        with tqdm(desc=doing, bar_format="{desc} {elapsed}", leave=False, delay=_QUIET_S, disable=None) as bar:
+        with tqdm(
+            desc=doing, bar_format="{desc} {elapsed}", leave=False, delay=_QUIET_S, disable=None
+        ) as bar:
             while not over.wait(_TICK_S):
                 bar.update()
 

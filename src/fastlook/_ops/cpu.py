@@ -54,7 +54,9 @@ class CpuOps(Ops):
         if is_adapted or (not is_few and spec.residual is None):
             return super().linear(x, linear, spec)
         if not is_few:
-            return self._matmuls.many_rows(self.rms_norm(x, spec.norm) if spec.norm else x, linear, spec.residual)
+            return self._matmuls.many_rows(
+                self.rms_norm(x, spec.norm) if spec.norm else x, linear, spec.residual
+            )
         multiply, rows, features = self._matmuls.few_rows, x.shape[0], linear.matrix.rows
         if spec.residual is not None:
             return multiply(x, linear, spec.residual.contiguous(), "add", spec.norm)

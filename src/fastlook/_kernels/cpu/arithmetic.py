@@ -63,7 +63,9 @@ def transposed(rows: list[Value]) -> list[Value]:
     """As many vectors as each has lanes."""
     half = len(rows) // 2
     for _ in range(half.bit_length()):
-        rows = [part for a, b in zip(rows[:half], rows[half:], strict=True) for part in halves(interleave(a, b))]
+        rows = [
+            part for a, b in zip(rows[:half], rows[half:], strict=True) for part in halves(interleave(a, b))
+        ]
     return rows
 
 
@@ -100,8 +102,8 @@ def as_bfloat16(a: Value, b: Value) -> Value:
     return Value(a.code, a.code.assign(f"call {result} {name}({b}, {a})"), "bfloat", 32).view("i16")
 
 
-def times_sigmoid(x: Value, argument: Value) -> Value:
-    return x / (exp2(argument * -LOG2_E) + 1)
+def times_sigmoid(x: Value, argument: Value, rough: bool) -> Value:
+    return x / ((rough_exp2 if rough else exp2)(argument * -LOG2_E) + 1)
 
 
 def inverse_rms(code: Code, row: Pointer, width: int, eps: float) -> Value:

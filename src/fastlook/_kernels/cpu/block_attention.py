@@ -126,7 +126,9 @@ class BlockAttention:
 
 def _load(code: Code, source: Pointer, count: int, lanes: int) -> Value:
     """`count` numbers, if that is any, then zeros."""
-    return source.load(count).resized(lanes) if count > 0 else Value(code, "zeroinitializer", source.kind, lanes)
+    return (
+        source.load(count).resized(lanes) if count > 0 else Value(code, "zeroinitializer", source.kind, lanes)
+    )
 
 
 class _Block:
@@ -274,6 +276,9 @@ class _MatrixBlock(_Block):
                 place.store(place.load(code.lanes) * fade)
         for feature in code.range(0, self._shape.padded, SQUARE):
             for query in code.range(0, self.queries, SQUARE):
-                left, right = Words(values + feature * pairs, pairs), Words(self._scores + query, self.queries)
+                left, right = (
+                    Words(values + feature * pairs, pairs),
+                    Words(self._scores + query, self.queries),
+                )
                 sums = Words(self._sums + feature * self.queries + query, self.queries)
                 matrix_unit.multiply(code, left, right, pairs, sums, adds=True)

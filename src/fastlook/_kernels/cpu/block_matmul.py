@@ -60,11 +60,17 @@ class BlockMatmul:
                         target = out + top * features + panel * SQUARE
                         for row in code.range(0, SQUARE):
                             (target + row * features).prefetch()
-                        matrix_unit.multiply(code, left, right, words, Words(sums, SQUARE), fetch=(later, share))
+                        matrix_unit.multiply(
+                            code, left, right, words, Words(sums, SQUARE), fetch=(later, share)
+                        )
                         for whole, count in ((True, SQUARE), (False, features % SQUARE)):
                             if count:
-                                with code.when(panel < features // SQUARE if whole else panel + 1 > features // SQUARE):
-                                    self._finish(code, sums, bias + panel * SQUARE, target, block * SQUARE - top, count)
+                                with code.when(
+                                    panel < features // SQUARE if whole else panel + 1 > features // SQUARE
+                                ):
+                                    self._finish(
+                                        code, sums, bias + panel * SQUARE, target, block * SQUARE - top, count
+                                    )
 
     def _pack(self, code: Code, matrix: MatrixReader, first: Value, panel: Pointer) -> None:
         layout, square = self.layout, code.buffer("float", SIDE**2)
@@ -82,7 +88,9 @@ class BlockMatmul:
                 for j, row in enumerate(transposed([(square + j * SIDE).load(SIDE) for j in range(SIDE)])):
                     (panel + (column // 2 + j) * SQUARE + half).store(row)
 
-    def _finish(self, code: Code, sums: Pointer, bias: Pointer, out: Pointer, first: Value, count: int) -> None:
+    def _finish(
+        self, code: Code, sums: Pointer, bias: Pointer, out: Pointer, first: Value, count: int
+    ) -> None:
         biases = read(bias, count, SQUARE) if self.biased else None
         for row in code.range(first, SQUARE):
             value, target = (sums + row * SQUARE).load(SQUARE), out + row * self.layout.rows

@@ -21,10 +21,11 @@ from fastlook._kernels.cpu.rowwise import activated
 from fastlook._kernels.cpu.values import Pointer, Value
 
 Epilogue = Literal["store", "add", "logits", "silu", "gelu_tanh", "quick_gelu"]  # the last three are gates
-_FEATURES = 4  # matrix rows that are read side by side
+_FEATURES = 4  # matrix rows that are read side by side, far apart: several streams outrun one
 _TASKS_PER_THREAD = 4  # so that a slow or busy core holds nobody up for long
+_TASK_BYTES = 1 << 20  # a task's start is not prefetched, so a small matrix gets fewer
 _WIDEST_CHUNK = 32
-_PREFETCH_BYTES = 8192  # how far ahead; the processor's own prefetcher loses track of such short rows
+_PREFETCH_BYTES = 1024  # how far ahead in each stream
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,12 @@ class Matmul:
                 code, x + row * self.layout.columns, gains, order, scratch + row * self.scratch_floats
             )
         tiles, together = -(-self.layout.rows // _FEATURES), code.processor.registers // 8
-        for task in code.tasks(code.threads * _TASKS_PER_THREAD):
-            first, end = (part * tiles // (code.threads * _TASKS_PER_THREAD) for part in (task, task + 1))
+        size = self.layout.rows * self.layout.bytes_in(self.layout.columns)
+        share = min(size // _TASK_BYTES + 1, _TASKS_PER_THREAD)
+        for task in code.tasks(code.threads * share):
+            first, end = (part * tiles // (code.threads * share) for part in (task, task + 1))
             for tile in code.range(first, end):
-                features = [(tile * _FEATURES + i).at_most(self.layout.rows - 1) for i in range(_FEATURES)]
+                features = [tile + i * tiles for i in range(_FEATURES)]
                 done = code.index(0)
                 for count in dict.fromkeys((together, 2, 1)):
                     for row in code.range(done, rows - (count - 1), count):
@@ -94,14 +97,13 @@ class Matmul:
                 sums.store(sums.load(lanes) - a - b)
 
     def _multiply(
-        self, code: Code, matrix: MatrixReader, features: list[Value], scratch: Pointer, rows: int
+        self, code: Code, matrix: MatrixReader, targets: list[Value], scratch: Pointer, rows: int
     ) -> None:
         """A group adds scale * (codes . x - zero * sum(x)), so a weight costs one multiplication."""
         layout, lanes = self.layout, code.lanes
         inputs = [scratch + row * self.scratch_floats for row in range(rows)]
+        features = [target.at_most(layout.rows - 1) for target in targets]
         starts = [matrix.row(feature) for feature in features]
-        ahead = _FEATURES * layout.bytes_in(layout.columns)
-        ahead *= -(-_PREFETCH_BYTES // ahead)
         totals = [[code.variable(code.floats(0)) for _ in inputs] for _ in features]
         for first, width in code.spans(layout.columns, layout.group_size):
             group, sums = first // layout.group_size, []
@@ -116,7 +118,7 @@ class Matmul:
                 xs = [[(x + column + half).load(lanes) for half in (0, lanes)] for x in inputs]
                 for feature, start, feature_sums in zip(features, starts, sums, strict=True):
                     place = matrix.at(start, column)
-                    (place + ahead).prefetch()
+                    (place + _PREFETCH_BYTES).prefetch()
                     a, b = matrix.chunk(place, count, feature, column)
                     for (x_a, x_b), total in zip(xs, feature_sums, strict=True):
                         total.value = b.fma(x_b, a.fma(x_a, total.value))
@@ -125,7 +127,9 @@ class Matmul:
                 for part, total in zip(feature_sums, feature_totals, strict=True):
                     total.value = part.value.fma(scale, total.value) if scale else part.value
         for x, row_totals in zip(inputs, zip(*totals, strict=True), strict=True):
-            (x + self.staged_floats + features[0]).store(_fold_each([total.value for total in row_totals]))
+            products = _fold_each([total.value for total in row_totals])
+            for lane, target in enumerate(targets):
+                (x + self.staged_floats + target).store(products.pick([lane]))
 
     def _finish(self, code: Code, products: Pointer, bias: Pointer, out: Pointer, row: Value) -> None:
         is_gate = self.epilogue not in ("store", "add", "logits")

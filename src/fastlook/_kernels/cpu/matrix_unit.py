@@ -31,7 +31,15 @@ def configured(code: Code) -> Iterator[None]:
     _call(code, "tilerelease")
 
 
-def multiply(code: Code, left: Words, right: Words, depth: int, sums: Words, adds: bool = False, fetch: tuple[Pointer, int] | None = None) -> None:
+def multiply(
+    code: Code,
+    left: Words,
+    right: Words,
+    depth: int,
+    sums: Words,
+    adds: bool = False,
+    fetch: tuple[Pointer, int] | None = None,
+) -> None:
     """sums [SQUARE, SQUARE] = left [SQUARE, depth] times right [depth, SQUARE].
 
     `fetch` is the start and the number of rows of that depth to bring into the cache meanwhile.

@@ -4,11 +4,20 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fastlook._kernels.cpu.arithmetic import evens_and_odds, inverse_rms, read, times_sigmoid, write
+from fastlook._kernels.cpu.arithmetic import (
+    as_bfloat16,
+    evens_and_odds,
+    inverse_rms,
+    narrow,
+    read,
+    times_sigmoid,
+    write,
+)
 from fastlook._kernels.cpu.code import Code
 from fastlook._kernels.cpu.values import Pointer, Value
 
 _ROWS_PER_TASK = 32
+_PREFETCH = 2048  # numbers ahead
 
 
 def _each_row(code: Code, rows: Value) -> Iterator[Value]:
@@ -23,12 +32,12 @@ def _normalize(code: Code, x: Pointer, gains: Pointer, out: Pointer, width: int,
         write(out + start, value, count)
 
 
-def activated(x: Value, activation: str) -> Value:
+def activated(x: Value, activation: str, rough: bool = False) -> Value:
     """silu, quick_gelu or gelu_tanh: each is x times a sigmoid."""
     if activation == "gelu_tanh":
         slope = 2 * math.sqrt(2 / math.pi)
-        return times_sigmoid(x, (x * x).fma(0.044715 * slope, slope) * x)
-    return times_sigmoid(x, x * 1.702 if activation == "quick_gelu" else x)
+        return times_sigmoid(x, (x * x).fma(0.044715 * slope, slope) * x, rough)
+    return times_sigmoid(x, x * 1.702 if activation == "quick_gelu" else x, rough)
 
 
 @dataclass(frozen=True)
@@ -54,14 +63,16 @@ class Activate:
 
     def write(self, code: Code) -> None:
         source, out = code.pointer("x", self.kind), code.pointer("out", self.kind)
+        rough = self.kind == "i16" and code.processor.multiplies_bfloat16
         for row in _each_row(code, code.integer("rows")):
             for start, count in code.spans(self.width):
                 place = source + row * (self.width * (1 + self.gated)) + start
-                x = read(place, count, code.lanes)
-                value = activated(x, self.activation)
+                (place + _PREFETCH).prefetch()
+                value = activated(read(place, count, code.lanes), self.activation, rough)
                 if self.gated:
                     value *= read(place + self.width, count, code.lanes)
-                write(out + row * self.width + start, value, count)
+                stored = as_bfloat16(value, value) if rough else narrow(value, self.kind)
+                (out + row * self.width + start).store(stored.resized(count))
 
 
 @dataclass(frozen=True)
