@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+from tests.support.checkpoints import tiny_tokenizer
 from tests.support.command import picture, run, start
 
 LETTERS = "[a-z ]{12}"
@@ -20,6 +21,14 @@ def test_ask_prints_the_librarys_answer(checkpoint, model, tmp_path):
     assert (fields["text"], fields["token_ids"]) == (expected.text, expected.token_ids)
     assert (fields["prompt_tokens"], fields["finish_reason"]) == (expected.prompt_tokens, "stop")
     assert fields["timings"]["ttft_ms"] > 0
+
+
+def test_an_answer_is_printed_without_its_leading_space(checkpoint, model):
+    (the,) = tiny_tokenizer().encode(" the", add_special_tokens=False)
+    assert model.generate("Hi", max_tokens=2, logit_bias={the: 100}).text == " the the"
+    command = ("ask", "Hi", "--model", checkpoint, "--max-tokens", 2, "--logit-bias", f"{the}=100")
+    assert run(*command).out == "the the\n"
+    assert run(*command, "--raw").out == run(*command, "--choices", " the the").out == " the the\n"
 
 
 def test_a_bad_image_is_reported_before_the_model_is_looked_for(tmp_path):

@@ -59,11 +59,15 @@ def ask(
                 print_piece(f"{share:.4f}\t{label}\n")
         else:
             with model.stream(prompt, pictures, **options) as stream:
-                print_reply(stream)
+                print_reply(stream, options)
 
 
-def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], None] | None = None) -> None:
+def print_reply(
+    stream: "fastlook.Stream", options: Options, keep: Callable[["fastlook.Piece"], None] | None = None
+) -> None:
     """Thoughts go to stderr, so that a pipe gets only the answer."""
+    # Some models begin with a space. In a continuation or a format, it is part of what was asked for.
+    has_begun = any(map(options.get, ("raw", "regex", "choices")))
     is_thinking = False
     try:
         for piece in stream:
@@ -74,7 +78,9 @@ def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], No
             else:
                 if is_thinking:
                     print("\n", file=sys.stderr, flush=True)
-                print_piece(piece)
+                text = piece if has_begun else piece.lstrip(" ")
+                has_begun = has_begun or bool(text)
+                print_piece(text)
             is_thinking = piece.is_reasoning
     finally:
         if is_thinking:

@@ -99,7 +99,7 @@ class Conversation:
         pieces: list[fastlook.Piece] = []
         # After Ctrl-C what was shown stays in the conversation, so that the next turn can refer to it.
         with self._model.stream(turns, **self._options) as stream, contextlib.suppress(KeyboardInterrupt):
-            print_reply(stream, pieces.append)
+            print_reply(stream, self._options, pieces.append)
         reply = {"role": "assistant", "content": "".join(p for p in pieces if not p.is_reasoning)}
         if thoughts := "".join(p for p in pieces if p.is_reasoning):
             reply["reasoning_content"] = thoughts
