@@ -1,8 +1,9 @@
 PYTHON ?= python3
 JOBS ?= 2
 BIN := .venv/bin
+LOCK := requirements-dev.lock
 
-.PHONY: demo test lint
+.PHONY: demo test lint lock
 
 demo: .venv/.runtime
 	$(BIN)/fastlook ask "What is in this photo?" examples/photo.jpg --max-tokens 80
@@ -16,6 +17,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Without the CUDA libraries, which torch's build picks.
+lock:
+	$(BIN)/pip check
+	$(BIN)/pip freeze --exclude-editable | grep -vE '^(triton|cuda-|nvidia-(cu|n))' > $(LOCK)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -23,6 +29,6 @@ $(BIN)/python:
 	$(BIN)/pip install -e .
 	touch $@
 
-.venv/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev]"
+.venv/.dev: pyproject.toml $(LOCK) | $(BIN)/python
+	$(BIN)/pip install -q -e ".[dev]" -c $(LOCK)
 	touch $@ .venv/.runtime
