@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import shutil
+from contextlib import ExitStack
 
 import pytest
 import typer
@@ -16,9 +17,13 @@ from tests.support.checkpoints import tiny_checkpoint
 from tests.support.command import ROOT, run
 from tests.video.clips import video_checkpoint
 
+pytestmark = pytest.mark.filterwarnings("ignore:The model wrote the special token")
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = typer.main.get_command(app).commands
 NEEDS = "# needs "
 ONLY_PARSED = ("serve", "bench")  # one never ends, and the other takes minutes
+SOON_OVER = {"ocr": ("--regex", "page"), **dict.fromkeys(("ask", "batch", "eval"), ("--max-tokens", 4))}
 SMALL = ("HuggingFaceTB/SmolVLM-500M-Instruct", "HuggingFaceTB/SmolVLM-256M-Instruct")
 
 
@@ -35,7 +40,6 @@ def with_short_answers(source, folder):
     shutil.copytree(source, folder)
     settings = folder / "generation_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"max_new_tokens": 4}))
-    return folder
 
 
 @pytest.fixture(autouse=True)
@@ -58,21 +62,25 @@ def speech(page, tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name)
 def test_python_examples(page, speech):
-    with fastlook.load() as model, serving(model) as client:
+    with ExitStack() as stack:
+        model = stack.enter_context(fastlook.load())
         names = {"fastlook": fastlook, "model": model}
         for block in blocks(page, "python"):
-            code = compile(block.replace("http://127.0.0.1:8000", str(client.base_url)), page.name, "exec")
+            if ":8000" in block:
+                url = str(stack.enter_context(serving(model)).base_url)
+                block = re.sub(r"http://[\w.]+:8000", url, block)
+            code = compile(block, page.name, "exec")
             if NEEDS not in block:
                 exec(code, names)
 
 
-@pytest.mark.parametrize("page", filter(commands, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.name)
 def test_commands(page, speech):
     for line in commands(page):
         name, *arguments = shlex.split(line, comments=True)[1:]
-        typer.main.get_command(app).commands[name].make_context(name, list(arguments))
+        COMMANDS[name].make_context(name, list(arguments))
         if NEEDS not in line and name not in ONLY_PARSED:
-            done = run(name, *arguments)
+            done = run(name, *arguments, *SOON_OVER.get(name, ()))
             assert done.status == 0, (line, done.err)
 
 
