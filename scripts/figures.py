@@ -28,8 +28,13 @@ GPU_RUNS = {
     "int4-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights --quantize int4",
     "higgs-audio-3b": "--preset higgs-audio-3b --runs 3 --peer transformers-eager",
 }
-ON_CPU = "--model HuggingFaceTB/SmolVLM-256M-Instruct --device cpu --peer transformers-eager"
-CPU_RUNS = {"cpu-bf16": ON_CPU} | {f"cpu-{kind}": f"{ON_CPU} --quantize {kind}" for kind in ("int8", "int4")}
+ON_CPU = "--device cpu --peer transformers-eager"
+SMOLVLM = f"--model HuggingFaceTB/SmolVLM-256M-Instruct {ON_CPU} --max-tokens 65"
+CPU_RUNS = {
+    "cpu-bf16": SMOLVLM,
+    **{f"cpu-{kind}": f"{SMOLVLM} --quantize {kind}" for kind in ("int8", "int4")},
+    "cpu-qwen3.5-0.8b": f"--preset qwen3.5-0.8b {ON_CPU} --runs 1 --max-tokens 33 --context 2048",
+}
 RUNS = GPU_RUNS | CPU_RUNS
 # These need a GPU too, and print text.
 REPORTS = {

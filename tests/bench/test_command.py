@@ -1,12 +1,13 @@
 import json
 from dataclasses import asdict
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import fastlook
-from fastlook._bench import bandwidth, chart, figures, on_disk
+from fastlook._bench import bandwidth, chart, figures, on_disk, peer
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
@@ -77,6 +78,21 @@ def test_a_model_is_measured_beside_its_peer(bench):
     ).out
     assert "tiny-qwen3_vl in int8" in table and "transformers eager" in table and "compiled" not in table
     assert len(next(line for line in table.splitlines() if line.startswith("First token, ms")).split()) == 5
+
+
+@pytest.mark.parametrize(("free", "decodes"), [(10**9, ("float32", 30)), (10, ("bfloat16", 20))])
+def test_a_cpus_peer_gets_each_figure_from_its_faster_dtype_that_fits(monkeypatch, free, decodes):
+    monkeypatch.setattr(peer, "free_and_total", lambda device: (free, free))
+    timed = {
+        torch.bfloat16: {"ttft_ms": 5, "decode_tok_s": 20},
+        torch.float32: {"ttft_ms": 9, "decode_tok_s": 30},
+    }
+    model = SimpleNamespace(get_memory_footprint=lambda: 100)
+    best = peer.InFasterDtype(
+        lambda dtype: SimpleNamespace(eager=lambda *_: timed[dtype], _model=model)
+    ).eager(9, 1)
+    assert (best["ttft_dtype"], best["ttft_ms"]) == ("bfloat16", 5)
+    assert (best["decode_dtype"], best["decode_tok_s"]) == decodes
 
 
 def test_a_part_that_fails_costs_no_other_figure(bench, tiny, monkeypatch):

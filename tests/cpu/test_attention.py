@@ -34,6 +34,7 @@ def make_cache(batch, pages, sequences, kv_heads, head_dim, dtype):
     [
         (9, 3, 64, None, False, BF16, "native"),
         (4, 2, 24, 70, True, BF16, "native"),
+        (4, 2, 24, 70, True, BF16, "vectors"),
         (4, 1, 10, 300, True, BF16, "plain"),
         (2, 2, 128, None, True, FP16, "native"),
         (7, 1, 18, 5, False, FP32, "native"),

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import fastlook
 from tests.server.harness import CHAT, HELLO, SHORT, about, data_url, error_of, events, picture, serving
-from tests.support.checkpoints import save_checkpoint, tiny_checkpoint, tiny_tokenizer
+from tests.support.checkpoints import save_checkpoint, tiny_checkpoint
+from tests.support.tokens import tiny_tokenizer
 
 RING = {"type": "function", "function": {"name": "ring"}}
 ENCODED = base64.b64encode(picture()).decode()
@@ -160,6 +161,11 @@ def test_bad_fields_are_refused_by_name(http, fields, param, stream):
     error = error_of(http.post(CHAT, json=SHORT | fields | {"stream": stream}), 400)
     assert (error["param"], error["type"]) == (param, "invalid_request_error")
     assert param in error["message"]
+
+
+def test_audio_is_refused_by_name(http):
+    messages = [{"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": ""}}]}]
+    assert "Audio cannot be read" in error_of(http.post(CHAT, json={"messages": messages}), 400)["message"]
 
 
 def test_a_schema_that_fails_in_mid_answer_is_the_clients_fault(http, caplog):

@@ -56,17 +56,23 @@ def ask(
     with fastlook.load(**loading) as model:
         if not as_json and "labels" not in options:
             with model.stream(prompt, pictures, **options) as stream:
-                return print_reply(stream)
+                print_reply(stream, options)
+            return
         with waiting("Answering"):
             answer = model.generate(prompt, pictures, **options)
-        if as_json:
-            return print_json(asdict(answer))
+    if as_json:
+        print_json(asdict(answer))
+    else:
         for label, share in (answer.labels or {}).items():
             print_piece(f"{share:.4f}\t{label}\n")
 
 
-def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], None] | None = None) -> None:
+def print_reply(
+    stream: "fastlook.Stream", options: Options, keep: Callable[["fastlook.Piece"], None] | None = None
+) -> None:
     """Thoughts go to stderr, so that a pipe gets only the answer."""
+    # Some models begin with a space. In a continuation or a format, it is part of what was asked for.
+    has_begun = any(map(options.get, ("raw", "regex", "choices")))
     is_thinking = False
     try:
         with waiting("Reading the prompt"):
@@ -79,7 +85,9 @@ def print_reply(stream: "fastlook.Stream", keep: Callable[["fastlook.Piece"], No
             else:
                 if is_thinking:
                     print("\n", file=sys.stderr, flush=True)
-                print_piece(piece)
+                text = piece if has_begun else piece.lstrip(" ")
+                has_begun = has_begun or bool(text)
+                print_piece(text)
             is_thinking = piece.is_reasoning
     finally:
         if is_thinking:
