@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fastlook._ops.cpu import CpuOps
 from fastlook._ops.types import LENGTHS, PAGE_SIZE, Batch, GatedDelta, Run
+from tests.cpu.processors import cpu_ops
 from tests.support.batches import BF16, FP16, REFERENCE, assert_rounds_to, moved
 
 EPS = 1e-6
@@ -97,3 +98,9 @@ def test_the_kernels(fast_ops, dtype, shape):
 def test_in_float32(ops):
     torch.manual_seed(0)
     check(ops, (2, 4, 32), [sorted(step, key=lambda run: run[2] > 1) for step in STEPS])
+
+
+@pytest.mark.parametrize("level", ["native", "plain"])
+def test_on_a_cpu_in_bfloat16(level):
+    torch.manual_seed(0)
+    check(cpu_ops(BF16, level), (2, 6, 64), [sorted(step, key=lambda run: run[2] > 1) for step in STEPS])
