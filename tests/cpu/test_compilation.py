@@ -21,7 +21,7 @@ KERNELS = [
     PagedAttention("half", 4, 2, 24, 16, 100, 0.2),
     BlockAttention("i16", 4, 2, 24, 0.2, True, False),
     RotateAndCache("half", 4, 2, 24, 16, 12, 1e-6),
-    DeltaRun("half", 1, 2, 32, 1e-6, 16, (128, 32, 64, 2, 2)),
+    DeltaRun("half", 2, 2, 32, 1e-6, 16, (192, 64, 64, 2, 2)),
     RmsNorm("half", 70, 1e-5),
     Activate("half", 70, "gelu_tanh"),
 ]

@@ -35,42 +35,39 @@ class BlockMatmul:
         bias, x = code.pointer("bias", "i16"), code.pointer("x", "float")
         rows, out = code.integer("rows"), code.pointer("out", "i16")
         panels = -(-features // SQUARE)  # a panel is [words, SQUARE]
-        bands = min(round_up(-(-panels // (_BAND_BYTES // (4 * words * SQUARE))), 2), panels)
-        width = -(-panels // bands)
+        fewest_bands = min(round_up(-(-panels // (_BAND_BYTES // (4 * words * SQUARE))), 2), panels)
+        share = -(-SQUARE // (panels // fewest_bands))  # of the next block's rows, which each panel fetches
 
-        def parts() -> Value:
-            wanted = (code.threads * _TASKS_PER_THREAD + (bands - 1)) // bands
-            return wanted.at_most(rows // _FEWEST_ROWS).at_least(1)
+        def split() -> tuple[Value, Value]:
+            """Into how many parts of the rows, and bands of the matrix."""
+            wanted = (code.threads * _TASKS_PER_THREAD + (fewest_bands - 1)) // fewest_bands
+            parts = wanted.at_most(rows // _FEWEST_ROWS).at_least(1)
+            across = (code.threads + parts - 1) // parts
+            return parts, ((across + (fewest_bands - 1)) // across * across).at_most(panels)
 
-        for task in code.tasks(parts() * bands):
-            band, sums = code.buffer("float", width * words * SQUARE), code.buffer("float", SQUARE**2)
+        for task in code.tasks(Value.__mul__(*split())):
+            (parts, bands), blocks = split(), (rows + (SQUARE - 1)) // SQUARE
+            band = code.buffer("float", -(-panels // fewest_bands) * words * SQUARE)
+            sums = code.buffer("float", SQUARE**2)
             first, end = (each * panels // bands for each in (task % bands, task % bands + 1))
             for panel in code.range(first, end):
                 self._pack(code, matrix, panel * SQUARE, band + (panel - first) * (words * SQUARE))
-            blocks = (rows + (SQUARE - 1)) // SQUARE
             with matrix_unit.configured(code):
-                for block in code.range(*((task // bands + i) * blocks // parts() for i in (0, 1))):
+                for block in code.range(
+                    task // bands * blocks // parts, (task // bands + 1) * blocks // parts
+                ):
                     top = (block * SQUARE).at_most(rows - SQUARE)  # the last block overlaps the one before
                     for panel in code.range(first, end):
-                        # Each panel fetches its share of the next block's rows.
-                        share = -(-SQUARE // max(panels // bands, 1))
-                        later = x + (top + SQUARE + (panel - first) * share) * words
                         left = Words(x + top * words, words)
                         right = Words(band + (panel - first) * (words * SQUARE), SQUARE)
-                        target = out + top * features + panel * SQUARE
+                        later = x + (top + SQUARE + (panel - first) * share) * words
+                        target, column = out + top * features, panel * SQUARE
                         for row in code.range(0, SQUARE):
-                            (target + row * features).prefetch()
+                            (target + row * features + column).prefetch()
                         matrix_unit.multiply(
                             code, left, right, words, Words(sums, SQUARE), fetch=(later, share)
                         )
-                        for whole, count in ((True, SQUARE), (False, features % SQUARE)):
-                            if count:
-                                with code.when(
-                                    panel < features // SQUARE if whole else panel + 1 > features // SQUARE
-                                ):
-                                    self._finish(
-                                        code, sums, bias + panel * SQUARE, target, block * SQUARE - top, count
-                                    )
+                        self._finish(code, sums, bias, target, block * SQUARE - top, column)
 
     def _pack(self, code: Code, matrix: MatrixReader, first: Value, panel: Pointer) -> None:
         layout, square = self.layout, code.buffer("float", SIDE**2)
@@ -89,11 +86,15 @@ class BlockMatmul:
                     (panel + (column // 2 + j) * SQUARE + half).store(row)
 
     def _finish(
-        self, code: Code, sums: Pointer, bias: Pointer, out: Pointer, first: Value, count: int
+        self, code: Code, sums: Pointer, bias: Pointer, out: Pointer, first: Value, column: Value
     ) -> None:
-        biases = read(bias, count, SQUARE) if self.biased else None
-        for row in code.range(first, SQUARE):
-            value, target = (sums + row * SQUARE).load(SQUARE), out + row * self.layout.rows
-            value = value + biases if biases else value
-            value = value + read(target, count, SQUARE) if self.adds else value
-            target.store(as_bfloat16(*halves(value)).resized(count))
+        features = self.layout.rows
+        cases = {SQUARE: column + (SQUARE - 1) < features, features % SQUARE: column + SQUARE > features}
+        for count in filter(None, cases):
+            with code.when(cases[count]):
+                biases = read(bias + column, count, SQUARE) if self.biased else None
+                for row in code.range(first, SQUARE):
+                    value, target = (sums + row * SQUARE).load(SQUARE), out + row * features + column
+                    value = value + biases if biases else value
+                    value = value + read(target, count, SQUARE) if self.adds else value
+                    target.store(as_bfloat16(*halves(value)).resized(count))

@@ -50,8 +50,9 @@ def multiply(
         else:
             _call(code, "tilezero", f"i8 {register}")
     for step in code.range(0, depth, SIDE):
-        for line in range(fetch[1]) if fetch else ():
-            (fetch[0] + step * fetch[1] + line * SIDE).prefetch(level=2)
+        if fetch:
+            for line in range(fetch[1]):
+                (fetch[0] + step * fetch[1] + line * SIDE).prefetch(level=2)
         for register, (i, j) in _SUMS:
             if not j:
                 _move(code, "tileloadd64", _LEFT + i, left, i * SIDE, step)
