@@ -1,8 +1,8 @@
 import json
 import subprocess
 
-from tests.support.checkpoints import tiny_tokenizer
 from tests.support.command import picture, run, start
+from tests.support.tokens import tiny_tokenizer
 
 LETTERS = "[a-z ]{12}"
 
