@@ -6,8 +6,8 @@ import pytest
 from fastlook import Piece
 from fastlook._cli import progress
 from fastlook._cli.ask import print_reply
-from tests.support.checkpoints import tiny_tokenizer
 from tests.support.command import picture, run, start
+from tests.support.tokens import tiny_tokenizer
 
 LETTERS = "[a-z ]{12}"
 
