@@ -1,7 +1,13 @@
 import json
 import subprocess
 
+import pytest
+
+from fastlook import Piece
+from fastlook._cli import progress
+from fastlook._cli.ask import print_reply
 from tests.support.command import picture, run, start
+from tests.support.tokens import tiny_tokenizer
 
 LETTERS = "[a-z ]{12}"
 
@@ -20,6 +26,24 @@ def test_ask_prints_the_librarys_answer(checkpoint, model, tmp_path):
     assert (fields["text"], fields["token_ids"]) == (expected.text, expected.token_ids)
     assert (fields["prompt_tokens"], fields["finish_reason"]) == (expected.prompt_tokens, "stop")
     assert fields["timings"]["ttft_ms"] > 0
+
+
+def test_an_answer_is_printed_without_its_leading_space(checkpoint, model):
+    (the,) = tiny_tokenizer().encode(" the", add_special_tokens=False)
+    assert model.generate("Hi", max_tokens=2, logit_bias={the: 100}).text == " the the"
+    command = ("ask", "Hi", "--model", checkpoint, "--max-tokens", 2, "--logit-bias", f"{the}=100")
+    assert run(*command).out == "the the\n"
+    assert run(*command, "--raw").out == run(*command, "--choices", " the the").out == " the the\n"
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+def test_a_slow_first_token_shows_a_clock_on_a_terminal(monkeypatch, capsys, terminal):
+    monkeypatch.setattr(progress, "_QUIET_S", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: terminal)
+    print_reply(iter([Piece("A "), Piece("cat")]), {})
+    out, err = capsys.readouterr()
+    assert out == "A cat\n"
+    assert "Reading the prompt 00:0" in err and err.endswith(" \r") if terminal else not err
 
 
 def test_a_bad_image_is_reported_before_the_model_is_looked_for(tmp_path):

@@ -4,6 +4,7 @@ import torch
 from fastlook._errors import FastlookWarning
 from fastlook._kernels.cpu import compiler
 from fastlook._kernels.cpu.block_attention import BlockAttention
+from fastlook._kernels.cpu.delta import DeltaRun
 from fastlook._kernels.cpu.matmul import Matmul
 from fastlook._kernels.cpu.matrix import Layout, Unpack
 from fastlook._kernels.cpu.paged_attention import PagedAttention
@@ -20,6 +21,7 @@ KERNELS = [
     PagedAttention("half", 4, 2, 24, 16, 100, 0.2),
     BlockAttention("i16", 4, 2, 24, 0.2, True, False),
     RotateAndCache("half", 4, 2, 24, 16, 12, 1e-6),
+    DeltaRun("half", 2, 2, 32, 1e-6, 16, (192, 64, 64, 2, 2)),
     RmsNorm("half", 70, 1e-5),
     Activate("half", 70, "gelu_tanh"),
 ]

@@ -119,10 +119,21 @@ def test_every_finite_fp8_code_is_read_exactly():
 
 def test_a_large_matrix_is_unpacked_in_blocks(monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_UNPACKED_WEIGHTS", 1)
-    ops = cpu_ops(BF16)
+    ops = cpu_ops(BF16, "vectors")
     linear, dense = both(ops, make_weight("int8", 32, 1100, 64, BF16))
     x = torch.randn(70, 64).to(BF16)
     assert_rounds_to(ops.matmul(x, linear), REFERENCE.matmul(x.float(), dense), BF16)
+
+
+@pytest.mark.parametrize(("kind", "shape"), [("dense", (301, 4090)), ("fp8", (33, 41)), ("nvfp4", (64, 48))])
+def test_long_prompts_are_split_among_threads_and_added_once(set_threads, kind, shape):
+    set_threads(3)
+    ops = cpu_ops(BF16)
+    linear, dense = both(ops, make_weight(kind, None, *shape, BF16))
+    for rows in (31, 32, 1039):
+        x, residual = torch.randn(rows, shape[1]).to(BF16), torch.randn(rows, shape[0]).to(BF16)
+        expected = REFERENCE.matmul(x.float(), dense) + residual
+        assert_matches(ops.linear(x, linear, LinearSpec(residual=residual)), expected)
 
 
 def test_a_row_is_the_same_in_any_batch_and_on_any_threads(set_threads):

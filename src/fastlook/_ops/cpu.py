@@ -9,14 +9,13 @@ from torch import Tensor, get_num_threads
 from fastlook._kernels.cpu.arithmetic import KINDS
 from fastlook._kernels.cpu.block_attention import BlockAttention
 from fastlook._kernels.cpu.compiler import Compiler, Function
-from fastlook._kernels.cpu.delta import DeltaScan
+from fastlook._kernels.cpu.delta import DeltaRun
 from fastlook._kernels.cpu.paged_attention import SPLIT, PagedAttention
 from fastlook._kernels.cpu.processor import Processor, this_processor
 from fastlook._kernels.cpu.rowwise import Activate, RmsNorm, RotateAndCache
 from fastlook._kernels.cpu.scratch import Scratch
-from fastlook._ops import cpu_matmul, cpu_sampling
+from fastlook._ops import cpu_matmul, cpu_sampling, reference_delta
 from fastlook._ops.reference import Ops
-from fastlook._ops.reference_delta import Piece
 from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, GatedDelta, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Weight
 
@@ -28,7 +27,6 @@ class CpuOps(Ops):
         self._kind, self._compiler, self._scratch = KINDS[dtype], Compiler(processor), Scratch()
         self._matmuls = cpu_matmul.Matmuls(self._compiler, self._scratch, dtype)
         self._pairs = dtype == torch.bfloat16 and processor.multiplies_bfloat16
-        self._pytorch_attends_faster = dtype == torch.bfloat16 and processor.has_matrix_unit
         self._rotations: dict[Attention, Function] = {}
         self._paged: dict[Attention, tuple[Function, int]] = {}  # with the scratch of one split of one row
 
@@ -51,8 +49,13 @@ class CpuOps(Ops):
         return self._matmuls.few_rows(x, linear, x.new_empty(x.shape[0], linear.matrix.rows), "store")
 
     def linear(self, x: Tensor, linear: Any, spec: LinearSpec) -> Tensor:
-        if not self._is_few(x) or (linear.low_rank and self.adapters is not None):
+        is_few, is_adapted = self._is_few(x), linear.low_rank and self.adapters is not None
+        if is_adapted or (not is_few and spec.residual is None):
             return super().linear(x, linear, spec)
+        if not is_few:
+            return self._matmuls.many_rows(
+                self.rms_norm(x, spec.norm) if spec.norm else x, linear, spec.residual
+            )
         multiply, rows, features = self._matmuls.few_rows, x.shape[0], linear.matrix.rows
         if spec.residual is not None:
             return multiply(x, linear, spec.residual.contiguous(), "add", spec.norm)
@@ -139,8 +142,6 @@ class CpuOps(Ops):
         )
 
     def attend_causal(self, queries: Tensor, keys: Tensor, values: Tensor, attention: Attention) -> Tensor:
-        if self._pytorch_attends_faster:
-            return super().attend_causal(queries, keys, values, attention)
         return self._attend_blocks(queries[None], keys[None], values[None], attention)[0]
 
     def _attend_blocks(
@@ -164,14 +165,27 @@ class CpuOps(Ops):
         )
         return out
 
-    def scan_delta(self, delta: GatedDelta, piece: Piece) -> None:
+    def gated_delta(self, x: Tensor, gates: Tensor, delta: GatedDelta, cache: Tensor, batch: Batch) -> Tensor:
         shape = delta.key_heads, delta.heads, delta.head_dim
-        function = self._compiler.function(DeltaScan(*shape, PAGE_SIZE, tuple(delta.layout(*shape)[1])))
-        tensors = piece.before, piece.after, piece.log, piece.queries, piece.values, piece.betas
-        assert all(x.is_contiguous() and x.dtype is torch.float32 for x in tensors)
-        function(
-            get_num_threads(), *(x.data_ptr() for x in tensors), piece.start, piece.start + len(piece.values)
+        function = self._compiler.function(
+            DeltaRun(self._kind, *shape, delta.eps, PAGE_SIZE, tuple(delta.layout(*shape)[1]))
         )
+        out, pages = x.new_zeros(len(x), delta.heads * delta.head_dim), batch.pages[delta.group]
+        assert x.dtype is gates.dtype is self.dtype and x.stride(1) == gates.stride(1) == 1
+        first = 0
+        for cached, table, count in reference_delta.runs(batch):
+            function(
+                get_num_threads(),
+                *(_row_address(each, first) for each in (x, gates, out)),
+                delta.parameters.data_ptr(),
+                cache.data_ptr(),
+                _row_address(pages, table),
+                *(each.stride(0) for each in (x, gates, cache)),
+                cached,
+                count,
+            )
+            first += count
+        return out
 
     def sample(self, logits: Tensor, settings: Tensor) -> Tensor:
         return cpu_sampling.sample(logits, settings)
@@ -179,8 +193,6 @@ class CpuOps(Ops):
     # Images
 
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if self._pytorch_attends_faster:
-            return super().attend_patches(queries, keys, values)
         return self._attend_blocks(queries, keys, values, None)
 
 
@@ -189,3 +201,7 @@ def _is_in_rows(x: Tensor) -> bool:
     tiles, rows, heads, head_dim = x.shape
     spaced = tiles == 1 or rows == 1 or x.stride(0) == rows * x.stride(1)
     return spaced and x.stride(3) == 1 and (heads == 1 or x.stride(2) == head_dim)
+
+
+def _row_address(x: Tensor, row: int) -> int:
+    return x.data_ptr() + row * x.stride(0) * x.itemsize

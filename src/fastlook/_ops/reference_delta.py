@@ -1,6 +1,6 @@
 """A gated delta net in plain PyTorch, a page at a time. It reads the batch on the host."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -43,6 +43,16 @@ def scan(delta: GatedDelta, piece: Piece) -> None:
         piece.after.copy_(state)
 
 
+def runs(batch: Batch) -> Iterator[tuple[int, int, int]]:
+    """Each one's cached tokens, table and rows, up to the padding."""
+    for (cached, table), rows in groupby(
+        zip(*batch.fields[LENGTHS:AHEAD].tolist(), strict=True), lambda row: row[1:]
+    ):
+        if not (count := sum(length > 0 for length, *_ in rows)):
+            return
+        yield cached, table, count
+
+
 def gated_delta(
     x: Tensor,
     gates: Tensor,
@@ -61,9 +71,7 @@ def gated_delta(
     inputs, gates = x[:, :channels].float(), gates.float()
     betas, decays = gates[:, :heads].sigmoid(), (rates * F.softplus(gates[:, heads:] + biases)).exp()
     answers, first = inputs.new_zeros(len(x), heads, dim), 0
-    for (cached, table), rows in groupby(batch.fields[LENGTHS:AHEAD].T.tolist(), lambda row: row[1:]):
-        if not (count := sum(length > 0 for length, *_ in rows)):
-            break
+    for cached, table, count in runs(batch):
         pages = batch.pages[delta.group][table, : (cached + count - 1) // PAGE_SIZE + 1].tolist()
         earlier = [
             logs[pages[at // PAGE_SIZE], at % PAGE_SIZE, None, :channels]
