@@ -1,3 +1,4 @@
+import gc
 import signal
 
 import pytest
@@ -13,6 +14,9 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    # `close` collects garbage, and would each time walk all that imports and earlier tests have made.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

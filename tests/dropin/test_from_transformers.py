@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import fastlook
+from fastlook._models.layers.experts import Experts
 from fastlook._quant.concat import stack_dense
 from tests.dropin.in_memory import QUESTION, fresh, own_logits, storages
 from tests.support.checkpoints import tiny_checkpoint
@@ -32,12 +33,16 @@ def test_logits_match_and_the_model_is_unharmed(family):
     with fastlook.from_transformers(model, processor) as fast:
         logits = trace_logits(fast, QUESTION, images, forced=FORCED)
         copied, total = copied_bytes(fast, model)
+        parts = [part for block in fast._runner.decoder.blocks for part in block.parts]
+        routers = sum(part.mixture.router.nbytes for part in parts if isinstance(part, Experts))  # are padded
     expected = reference_logits(tiny_checkpoint(family), QUESTION, images, forced=FORCED)
     torch.testing.assert_close(logits, expected, atol=1e-3, rtol=0)
     reordered = sum(
         p.nbytes for name, p in model.named_parameters() if re.search("self_attn.[qkv]_proj", name)
     )
-    assert copied - reordered * (family == "glm_ocr") < total / 200  # rotary frequencies and stacked biases
+    assert (
+        copied - routers - reordered * (family == "glm_ocr") < total / 200
+    )  # rotary frequencies and stacked biases
     torch.testing.assert_close(own_logits(model, family, images), before, atol=1e-5, rtol=0)
     assert model.config.to_json_string() == config
 

@@ -1,18 +1,6 @@
-import gc
-
 import pytest
 
 from tests.engine.harness import assert_holds_nothing, load
-from tests.support.checkpoints import opened
-
-
-@pytest.fixture(scope="module", autouse=True)
-def quick_collections():
-    """`close` collects garbage, and would walk all of torch's and transformers' objects for each test."""
-    opened("llava")
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(params=[False, True], ids=["in-order", "ahead"])

@@ -103,7 +103,7 @@ def test_dimensions_and_epsilons(name):
     heads = block.mixer
     base = float(f"{heads.rotary.frequencies[32] ** -2:.3g}")
     widths = d.hidden_size, block.ffn.width, heads.heads, heads.kv_heads, heads.head_dim, d.vocab_size
-    tower = family.vision and astuple(family.vision.tower.transformer)[1:]
+    tower = family.vision and astuple(family.vision.tower.transformer)[1:-1]
     assert ((len(d.blocks), *widths, d.norm_eps, base, d.tied_head), tower) == DIMENSIONS[name]
     assert d.reaches == ((None, False),)
 

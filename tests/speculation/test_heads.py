@@ -96,13 +96,13 @@ def test_answers_do_not_depend_on_a_head(kind, family):
 @pytest.fixture(scope="module")
 def fitted():
     """It learns one answer by heart, through attention that it cannot change or do without."""
-    torch.manual_seed(0)
-    head = MultiToken("qwen3_5").requires_grad_(False)
     with fastlook.load(tiny_checkpoint("qwen3_5"), **EXACT) as model:
         answer = model.generate(PROMPT, IMAGES, **LONG).token_ids
+    torch.manual_seed(0)
+    head = MultiToken("qwen3_5").requires_grad_(False)
     seen, attention = seen_by_transformers("qwen3_5", answer[:-1]), head.layer.self_attn
-    attention.o_proj.weight *= 30
-    attention.q_norm.weight.fill_(-1)[[0, 1, 8, 9]] = 32  # only the features that turn fastest
+    attention.o_proj.weight *= 100
+    attention.q_norm.weight.fill_(-1)[[0, 1, 8, 9]] = 64  # only the features that turn fastest
     optimizer = torch.optim.Adam(head.layer.mlp.requires_grad_().parameters(), 0.003)
     for _ in range(200):
         logits = head.logits(head(seen.final, seen.following, seen.positions)[0, 1 - len(answer) :])

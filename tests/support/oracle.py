@@ -9,6 +9,7 @@ from PIL import Image
 
 
 @functools.cache
+@torch.inference_mode(False)  # whoever asks first
 def reference_model(folder, dtype=torch.float32):
     config = transformers.AutoConfig.from_pretrained(folder)
     sees = hasattr(config, "vision_config")

@@ -4,7 +4,7 @@ import json
 import re
 import string
 from collections.abc import Iterator
-from itertools import count, product
+from itertools import chain, count, product
 from pathlib import Path
 from typing import Any
 
@@ -43,17 +43,19 @@ def write_folder(preset: Preset, folder: Path) -> None:
 
 def _tokenizer(preset: Preset) -> dict[str, Any]:
     """Byte-level BPE that fills the model's vocabulary, so it loads and masks as slowly as a real one."""
-    words = re.findall(r"[^\s,.]+", f"{QUESTION} {FOLLOW_UP} {_TEMPLATE_WORDS}")
+    words = re.findall(r"[^\s,.]+", f"{_TEMPLATE_WORDS} {QUESTION} {FOLLOW_UP}")
     # One token for each word of the job, as in a trained vocabulary; then every short run of letters.
-    tokens = dict.fromkeys([*byte_alphabet(), *words, *(_SPACE + word for word in words)])
+    spelled = (
+        (word[:at], word[at]) for word in (*(_SPACE + x for x in words), *words) for at in range(1, len(word))
+    )
+    tokens = dict.fromkeys(byte_alphabet())
     taken = set(preset.special_tokens.values())
     free_ids = [i for i in range(preset.text_config["vocab_size"]) if i not in taken]
-    merges = []
-    for merge in _letter_merges():
+    merges: dict[tuple[str, str], None] = {}
+    for merge in chain(spelled, _letter_merges()):
         if len(tokens) >= len(free_ids):
             break
-        merges.append(merge)
-        tokens["".join(merge)] = None
+        merges[merge] = tokens["".join(merge)] = None
 
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
@@ -71,7 +73,7 @@ def _tokenizer(preset: Preset) -> dict[str, Any]:
             "type": "BPE",
             "ignore_merges": True,
             "vocab": dict(zip(tokens, free_ids, strict=True)) | preset.special_tokens,
-            "merges": merges,
+            "merges": list(merges),
         },
     }
 
