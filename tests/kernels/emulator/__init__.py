@@ -28,6 +28,7 @@ def _build(program):
         "g++",
         *flags,
         "-fno-strict-aliasing",
+        "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
         *includes,
         *program.defines,
         "-o",

@@ -3,6 +3,7 @@
 // so a missing wait gives wrong numbers here too. Timing and races between blocks need a real GPU.
 #pragma once
 #include <math.h>
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucontext.h>
@@ -25,7 +26,9 @@ namespace emulator {
 enum State { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
 struct Copy { uint4* to; const uint4* from; int group; };
 struct Thread {
-  ucontext_t context;
+  ucontext_t context;  // starts it; later switches jump, which needs no system call
+  jmp_buf paused;
+  bool has_begun;
   State state;
   Copy copies[256];
   int issued, landed, groups, exchanges;
@@ -34,13 +37,21 @@ struct Thread {
 alignas(128) static unsigned char shared[256 * 1024];
 alignas(16) static unsigned char mailboxes[2][1024][32];
 static Thread threads[1024];
-static ucontext_t scheduler;
+static jmp_buf scheduler;
 static void (*body)();
 // Blocks run one after another. So those that exchange values run twice: first to send, then to receive.
 static bool needs_second_pass, is_second_pass;
 
 static Thread& me() { return threads[threadIdx.x]; }
-static void pause(State state) { me().state = state, swapcontext(&me().context, &scheduler); }
+[[gnu::noinline]] static void pause(State state) {
+  me().state = state;
+  if (!_setjmp(me().paused)) _longjmp(scheduler, 1);
+}
+[[gnu::noinline]] static void resume() {
+  if (_setjmp(scheduler)) return;
+  if (me().has_begun) _longjmp(me().paused, 1);
+  me().has_begun = true, setcontext(&me().context);
+}
 
 // Posts a value, and returns a reader of what each lane of the warp posted.
 template <class T> auto exchange(T value) {
@@ -54,7 +65,7 @@ static void run_block() {
   memset(shared, 0xff, sizeof shared);
   for (unsigned t = 0; t < blockDim.x; t++) {
     Thread& thread = threads[t];
-    thread.state = READY, thread.issued = thread.landed = thread.groups = thread.exchanges = 0;
+    thread.state = READY, thread.has_begun = thread.issued = thread.landed = thread.groups = thread.exchanges = 0;
     getcontext(&thread.context);
     thread.context.uc_stack = {thread.stack, 0, sizeof thread.stack};
     makecontext(&thread.context, [] { body(), pause(DONE); }, 0);
@@ -68,7 +79,7 @@ static void run_block() {
   do {
     for (unsigned first = 0; first < blockDim.x; first += 32) do {
       for (threadIdx.x = first; threadIdx.x < first + 32; threadIdx.x++)
-        if (me().state == READY) swapcontext(&scheduler, &me().context);
+        if (me().state == READY) resume();
     } while (release(first, 32, AT_WARP_BARRIER));
   } while (release(0, blockDim.x, AT_BLOCK_BARRIER));
 }
