@@ -72,6 +72,15 @@ def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
     assert {"fastlook float32", "transformers compiled", f"{result['decode_tok_s']:,.0f}"} <= words
 
 
+def test_a_cycle_of_drafts_is_costed_in_plain_steps(bench, tiny):
+    drafting = "--preset", tiny, "--draft", "int4", "--speculate", 2
+    result = json.loads(bench(*drafting, "--json").out)
+    assert result["cycle_cost"] == pytest.approx(result["cycle_ms"] / 1e3 * result["plain_decode_tok_s"])
+    assert result["cycle_ms"] > 0 and 0 < result["acceptance"] <= 1
+    assert "cycle" in bench(*drafting).out.lower()
+    assert "speech preset" in bench("--preset", "higgs-audio-3b", "--draft", "ngram", status=1).err
+
+
 def test_a_model_is_measured_beside_its_peer(bench):
     table = bench(
         "--model", tiny_checkpoint("qwen3_vl"), "--quantize", "int8", "--peer", "transformers-eager"

@@ -72,7 +72,7 @@ class FullSize:
         """
         inputs = with_forced(self.oracle_inputs(dtype), self.forced)
         is_huge = "num_experts" in self.preset.text_config
-        model = (layer_by_layer if is_huge else random_model)(self.folder, self.device, dtype)
+        model = (layer_by_layer if is_huge and not edit else random_model)(self.folder, self.device, dtype)
         if edit:
             edit(model)
         # cuDNN would otherwise compute the patch embedding in TF32.

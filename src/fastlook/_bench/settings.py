@@ -75,6 +75,8 @@ class Settings:
         for name in ("schema", "http", "requests", "pages", "labels", "adapters", "from_disk", "video"):
             if self.preset in SPEECH_PRESETS and getattr(self, name):
                 raise InputError(f"{flag_name(name)} does not apply to a speech preset.", name)
+        if self.preset in SPEECH_PRESETS and self.loading.keys() & {"draft", "speculate"}:
+            raise InputError("Drafts do not apply to a speech preset.", "draft")
         for name in ("sampled", "schema", "http", "requests", "pages", "labels", "adapters", "profile"):
             if self.video and getattr(self, name):
                 raise InputError(f"{flag_name(name)} cannot go with --video, which times first tokens.", name)

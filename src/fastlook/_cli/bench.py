@@ -11,11 +11,11 @@ from fastlook._bench.run import run_benchmark
 from fastlook._bench.settings import LOADS, PEERS, Settings
 from fastlook._bench.speech_presets import SPEECH_PRESETS
 from fastlook._bench.table import as_line, as_table
-from fastlook._cli.flags import with_checkpoint_flags
+from fastlook._cli.flags import with_drafting_flags
 from fastlook._cli.terminal import print_error, print_json, print_note, print_piece
 
 
-@with_checkpoint_flags
+@with_drafting_flags
 def bench(
     *,
     preset: Annotated[

@@ -175,6 +175,12 @@ def with_checkpoint_flags(command: Command) -> Command:
     return _with_flags(command, "loading", LOAD_FLAGS | LIMIT_FLAGS, _gather_limits)
 
 
+def with_drafting_flags(command: Command) -> Command:
+    """`with_checkpoint_flags`, and those of drafts."""
+    drafting = {name: RUNNING_FLAGS[name] for name in ("draft", "speculate")}
+    return _with_flags(command, "loading", LOAD_FLAGS | drafting | LIMIT_FLAGS, _gather_limits)
+
+
 def with_generate_flags(command: Command) -> Command:
     """Give `command` the argument `options`: keyword arguments for `generate`, of the flags given."""
     return _with_flags(command, "options", GENERATE_FLAGS, dict)

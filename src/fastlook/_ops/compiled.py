@@ -19,6 +19,7 @@ _ONE_LONG_RUN = (Run(0, 0, 0, 0),)  # its sizes are in the tensors: as Python nu
 
 
 class CompiledOps(Ops):
+    copies_caches = True  # while the compiler tunes its kernels
     batches_pictures = False  # their sizes would be Python numbers
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:

@@ -39,6 +39,7 @@ class Ops:
     reads_host_memory = False  # whether `embed` can take its table from pinned memory
     replays = False  # whether `replay` can use graphs
     rounds_int4_head = False  # whether an int4 model's output head is held in int8
+    copies_caches = False  # whether it may read all of one, which must then have memory behind it
     batches_pictures = True  # whether a tower may take several at once
     short_run = 1  # the longest run whose rows attend through the page table
     reads_whole_page_table = True  # so batches should bring no more of the table than they need

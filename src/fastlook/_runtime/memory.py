@@ -22,6 +22,7 @@ _UNITS = {"": 1, "b": 1, "kb": 10**3, "mb": 10**6, "gb": 10**9, "tb": 10**12}
 _UNITS |= {"kib": 2**10, "mib": MIB, "gib": GIB, "tib": 2**40}
 _LARGEST_CUDA_CONTEXT = 640 * MIB
 _CUDA_LIBRARIES = 416 * MIB  # kernels that load on first use, cuBLAS workspaces, graphs and small blocks
+_ROUNDING = 256 * MIB  # each layer's cache, and each weight outside the arena, takes whole 2 MiB pages
 _FIRST_CACHE_TOKENS = 16384
 _USEFUL_CONTEXT = 4096
 _ALIGNMENT = 256
@@ -196,7 +197,9 @@ def plan_memory(
     fitting = needs.largest_context(budget, chunk_rows)
     if fitting < (context or least // 4):
         raise LoadError(_explain(needs, chunk_rows, context or least // 4, allowed, overhead))
-    context = context or fitting
+    if overhead:  # on CUDA, and only from what is to spare
+        budget = max(budget - _ROUNDING, min(budget, needs.peak(chunk_rows, least)))
+    context = context or needs.largest_context(budget, chunk_rows)
     working = needs.working(chunk_rows, context)
     has_room = budget - needs.total(chunk_rows, context) >= 2 * _TOWER_GRAPHS
     graphs = _TOWER_GRAPHS if replays and family.vision and has_room else 0
