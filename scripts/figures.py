@@ -32,7 +32,8 @@ ON_CPU = "--device cpu --peer transformers-eager"
 SMOLVLM = f"--model HuggingFaceTB/SmolVLM-256M-Instruct {ON_CPU} --max-tokens 65"
 CPU_RUNS = {
     "cpu-bf16": SMOLVLM,
-    **{f"cpu-{kind}": f"{SMOLVLM} --quantize {kind}" for kind in ("int8", "int4")},
+    "cpu-int8": f"{SMOLVLM} --quantize int8",
+    "cpu-int4": f"{SMOLVLM} --quantize int4 --runs 1",
     "cpu-qwen3.5-0.8b": f"--preset qwen3.5-0.8b {ON_CPU} --runs 1 --max-tokens 33 --context 2048",
 }
 RUNS = GPU_RUNS | CPU_RUNS
