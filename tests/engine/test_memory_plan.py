@@ -145,3 +145,8 @@ def test_max_memory_sets_the_context_and_the_cache_of_a_real_load():
 def test_loads_options_are_refused_by_name(name, value):
     with pytest.raises(InputError, match=name):
         fastlook.load(tiny_checkpoint("llama"), **{name: value})
+
+
+@pytest.mark.parametrize("context", [None, 4096])
+def test_a_full_cache_leaves_room_for_the_allocators_rounding(context):
+    assert 23 * GIB - 300 * 2**20 < planned_bytes(plan(23, context=context)) <= 23 * GIB - 256 * 2**20

@@ -32,7 +32,9 @@ class Cache:
         ]
         self.pages = list(plan.first_pages)
         # Whether a resize changes its addresses.
-        self.moves = plan.first_pages == plan.max_pages or ops.copies_caches or not has_virtual_memory(ops.device)
+        self.moves = (
+            plan.first_pages == plan.max_pages or ops.copies_caches or not has_virtual_memory(ops.device)
+        )
         self._buffers: list[VirtualBuffer] = []
         self._layers: list[Tensor] = []
         for spec, size, group in zip(self._specs, self._bytes, self._groups, strict=True):
