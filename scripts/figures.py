@@ -5,28 +5,42 @@ import os
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
-from fastlook._bench.chart import draw_chart
+from chart import DOCS, draw_chart
 
-DOCS = Path(__file__).parent.parent / "docs"
 REFERENCE = "--preset llava-next-7b"
 QWENS = ("qwen3-vl-8b", "qwen2.5-vl-7b", "qwen3-vl-2b")
+RACED = ("qwen3-vl-8b", "qwen3.5-9b", "qwen3.6-35b-a3b", "gemma-4-e4b", "gemma-4-26b-a4b")
+CAPPED = "--quantize int4 --max-memory 23GiB"
 # The first run finds the kernel cache empty, and the second finds it full.
 GPU_RUNS = {
     "bf16-cold": f"{REFERENCE} --runs 1",
-    "bf16": f"{REFERENCE} --sampled --schema --http --requests 256 --peer transformers",
-    "int4": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema --http",
+    "bf16": REFERENCE,
+    "int4": f"{REFERENCE} --quantize int4 --context 4096",
     "int8": f"{REFERENCE} --quantize int8 --context 4096",
     "fp8": f"{REFERENCE} --quantize fp8 --context 4096",
-    "fp16-capped": f"{REFERENCE} --dtype float16 --context 4096 --max-memory 15.5GiB --runs 3",
-    **{name: f"--preset {name}" for name in QWENS},
-    # transformers decodes these slowly, and only its first token is compared.
-    **{f"{name}-peer": f"--preset {name} --max-tokens 8 --peer transformers-eager" for name in QWENS},
-    "smolvlm-256m": "--preset smolvlm-256m",
+    "fp16-capped": f"{REFERENCE} --dtype float16 --context 4096 --max-memory 15.5GiB",
+    "bf16-extras": f"{REFERENCE} --sampled --schema --http --requests 256 --peer transformers",
+    "int4-extras": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema --http",
     "bf16-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights",
     "int4-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights --quantize int4",
-    "higgs-audio-3b": "--preset higgs-audio-3b --runs 3 --peer transformers-eager",
+    **{name: f"--preset {name} --http" for name in RACED},
+    **{name: f"--preset {name}" for name in (*QWENS[1:], "qwen3.5-0.8b", "smolvlm-256m", "higgs-audio-3b")},
+    **{f"{name}-int4": f"--preset {name} --quantize int4" for name in ("qwen3.5-9b", "gemma-4-e4b")},
+    **{f"{name}-int4": f"--preset {name} {CAPPED}" for name in ("qwen3.5-27b", "qwen3.6-35b-a3b")},
+    "gemma-4-31b-int4": f"--preset gemma-4-31b {CAPPED} --context 16384",
+    "qwen3-vl-8b-nf4": "--preset qwen3-vl-8b --quantize nf4",
+    # transformers decodes these slowly, and only its first token is compared.
+    **{f"{name}-peer": f"--preset {name} --max-tokens 8 --peer transformers-eager" for name in QWENS},
+    "higgs-audio-3b-peer": "--preset higgs-audio-3b --peer transformers-eager",
+    "qwen3.5-9b-mtp": "--preset qwen3.5-9b --draft mtp --speculate 3 --runs 1",
+    "qwen3.5-9b-int4-mtp": "--preset qwen3.5-9b --quantize int4 --draft mtp --speculate 3 --runs 1",
+    "qwen3.6-35b-a3b-mtp": "--preset qwen3.6-35b-a3b --draft mtp --speculate 2 --runs 1",
+    "gemma-4-e4b-assistant": "--preset gemma-4-e4b --draft assistant --speculate 4 --runs 1",
+    "qwen3-vl-8b-adapters": "--preset qwen3-vl-8b --labels 20 --adapters 8 --max-tokens 128",
+    "qwen3-vl-8b-c32": "--preset qwen3-vl-8b --adapters 8 --load c32",
+    "qwen3-vl-8b-video": "--preset qwen3-vl-8b --video --context 32768",
+    "glm-ocr": "--preset glm-ocr --pages 500 --max-tokens 1024 --runs 1",
 }
 ON_CPU = "--device cpu --peer transformers-eager"
 SMOLVLM = f"--model HuggingFaceTB/SmolVLM-256M-Instruct {ON_CPU} --max-tokens 65"
@@ -43,7 +57,6 @@ REPORTS = {
     "graph-runner": "examples/graph_runner.py",
     "accuracy": "-m pytest -qs --disable-warnings tests/gpu/test_full_size.py",
 }
-CHARTED = ("int4", "int8", "fp8", "bf16")
 
 
 def measure(names: list[str]) -> list[str]:
@@ -68,11 +81,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="RUN", help=f"only these of {', '.join(RUNS | REPORTS)}")
     parser.add_argument("--cpu", action="store_true", help="the CPU's runs, in place of the GPU's")
-    parser.add_argument("--chart-only", action="store_true", help="draw from the stored results")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - (RUNS | REPORTS).keys():
         parser.error(f"no such run: {', '.join(sorted(unknown))}")
     names = arguments.names or list(CPU_RUNS if arguments.cpu else GPU_RUNS | REPORTS)
-    if not arguments.chart_only and (failed := measure(names)):
+    if failed := measure(names):
         sys.exit(f"These runs failed: {', '.join(failed)}")
-    draw_chart([DOCS / "figures" / f"{name}.json" for name in CHARTED], DOCS / "images" / "chart.svg")
+    draw_chart()

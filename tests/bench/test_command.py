@@ -1,13 +1,12 @@
 import json
 from dataclasses import asdict
 from types import SimpleNamespace
-from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import fastlook
-from fastlook._bench import bandwidth, chart, figures, on_disk, peer
+from fastlook._bench import bandwidth, figures, on_disk, peer
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._bench.stopwatch import Stopwatch
@@ -32,7 +31,7 @@ def bench(monkeypatch):
     return measure
 
 
-def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
+def test_every_figure_is_reported(bench, tiny, tmp_path):
     extras = [
         "--sampled",
         "--schema",
@@ -65,11 +64,6 @@ def test_every_figure_is_reported_and_drawn(bench, tiny, tmp_path):
 
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert any("attention" in event.get("name", "") for event in events)
-
-    (tmp_path / "result.json").write_text(printed.out)
-    chart.draw_chart([tmp_path / "result.json"], tmp_path / "chart.svg")
-    words = set(ElementTree.parse(tmp_path / "chart.svg").getroot().itertext())
-    assert {"fastlook float32", "transformers compiled", f"{result['decode_tok_s']:,.0f}"} <= words
 
 
 def test_a_cycle_of_drafts_is_costed_in_plain_steps(bench, tiny):

@@ -55,7 +55,7 @@ def test_weights_are_counted_as_transformers_counts_them(preset):
 def test_the_reference_model_fits_a_16_gb_card_in_float16():
     planned = plan(15.5, context=4096)
     assert planned.context == 4096 <= (planned.max_pages[0] - 1) * 16
-    assert 15.5 * GIB - 16 * SIZES["llava-next-7b"][1] < planned_bytes(planned) <= 15.5 * GIB
+    assert planned.max_pages == (4096 // 16 + 1,) and 15.25 * GIB < planned_bytes(planned) <= 15.5 * GIB
 
 
 def test_a_model_with_no_grouped_heads_fits_there_with_a_shorter_context():
