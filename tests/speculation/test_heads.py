@@ -98,11 +98,12 @@ def fitted():
     """It learns one answer by heart, through attention that it cannot change or do without."""
     with fastlook.load(tiny_checkpoint("qwen3_5"), **EXACT) as model:
         answer = model.generate(PROMPT, IMAGES, **LONG).token_ids
-    torch.manual_seed(0)
+    seen = seen_by_transformers("qwen3_5", answer[:-1])
+    torch.manual_seed(0)  # only now, since making the models draws numbers unless they are cached
     head = MultiToken("qwen3_5").requires_grad_(False)
-    seen, attention = seen_by_transformers("qwen3_5", answer[:-1]), head.layer.self_attn
+    attention = head.layer.self_attn
     attention.o_proj.weight *= 100
-    attention.q_norm.weight.fill_(-1)[[0, 1, 8, 9]] = 64  # only the features that turn fastest
+    attention.q_norm.weight.fill_(-1)[[0, 8]] = 64  # only the pair that turns fastest
     optimizer = torch.optim.Adam(head.layer.mlp.requires_grad_().parameters(), 0.003)
     for _ in range(200):
         logits = head.logits(head(seen.final, seen.following, seen.positions)[0, 1 - len(answer) :])

@@ -1,1 +1,0 @@
-from tests.engine.conftest import quick_collections  # noqa: F401
