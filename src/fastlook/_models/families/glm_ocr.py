@@ -14,7 +14,6 @@ from fastlook._models.layers.sandwich import SandwichConfig
 from fastlook._models.text_models import read_decoder
 from fastlook._models.vision.layers import load_linear, load_norm
 from fastlook._models.vision.native_tower import Merge, NativeTower
-from fastlook._models.vision.pixels import check_image_settings
 from fastlook._ops.reference import Ops
 
 _NAMES = replace(
@@ -63,13 +62,7 @@ class GlmVision(qwen2_vl.QwenVision):
             self._min_pixels // tower.frames,
             self._max_pixels // tower.frames,
         )
-        check_image_settings(
-            checkpoint,
-            ("Glm4",),
-            patch_size=[tower.patch],
-            merge_size=[tower.merge],
-            temporal_patch_size=[tower.frames],
-        )
+        self._check_patches(checkpoint, "Glm4")
 
     def _native_grid(self, width: int, height: int) -> tuple[int, int]:
         growth = max(self.tower.cell / min(width, height), 1)

@@ -67,10 +67,13 @@ class QwenVision(Vision):
 
     def _read_settings(self, checkpoint: Checkpoint) -> None:
         """Those that other families' subclasses have in their own way."""
+        self._check_patches(checkpoint, "Qwen2")
+
+    def _check_patches(self, checkpoint: Checkpoint, processor: str) -> None:
         tower = self.tower
         check_image_settings(
             checkpoint,
-            ("Qwen2",),
+            (processor,),
             patch_size=[tower.patch],
             merge_size=[tower.merge],
             temporal_patch_size=[tower.frames],
