@@ -10,26 +10,18 @@ from fastlook import FastlookWarning, LoadError
 from fastlook._checkpoint.loader import open_checkpoint
 from tests.checkpoint import llava_layouts as layouts
 from tests.checkpoint.folders import FORCED, IMAGES, QUESTION, copy_of, edit_json, gap, logits
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.oracle import reference_inputs, reference_model, with_forced
+from tests.support.oracle import reference_inputs, with_forced
 from tests.support.tokens import VOCAB_SIZE, tiny_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft", "error:adapter_config.json")
 ATTENTION = ["q_proj", "v_proj"]
 
 
-def train(family, folder, vocab_size=None, **settings):
+def train(family, folder, **settings):
     """Saves an adapter with random weights, and returns PEFT's own logits with it, unmerged."""
-    model = reference_model.__wrapped__(tiny_checkpoint(family))
-    torch.manual_seed(0)
-    if vocab_size:
-        model.resize_token_embeddings(vocab_size, mean_resizing=False)
-    config = peft.LoraConfig(**{"r": 4, "lora_alpha": 6, "target_modules": ATTENTION} | settings)
-    model = peft.get_peft_model(model, config).eval()
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data += 0.05 * torch.randn(parameter.shape)
-    model.save_pretrained(folder)
+    model = save_adapter(family, folder, **{"target_modules": ATTENTION} | settings)
     sees = hasattr(model.config, "vision_config")
     inputs = reference_inputs(tiny_checkpoint(family), QUESTION, IMAGES if sees else None)
     with torch.no_grad():
