@@ -4,6 +4,7 @@ import torch
 from fastlook._errors import FastlookWarning
 from fastlook._kernels.cpu import compiler
 from fastlook._kernels.cpu.block_attention import BlockAttention
+from fastlook._kernels.cpu.call_list import CallList
 from fastlook._kernels.cpu.delta import DeltaRun
 from fastlook._kernels.cpu.matmul import Matmul
 from fastlook._kernels.cpu.matrix import Layout, Unpack
@@ -41,6 +42,7 @@ def test_kernels_compile_for_other_processors_and_call_no_runtime_library(proces
         binary = compiler.compile_kernel(kernel, processor)
         assert processor.fork.encode() in binary
         assert not any(helper in binary for helper in (b"__extend", b"__trunc", b"__aarch64_", b"fmaf"))
+    assert b"kernel" in compiler.compile_kernel(CallList(5, 11), processor)
 
 
 def check_a_kernel():

@@ -1,6 +1,7 @@
 """The operations on a CPU, for any dtype and any quantized weight."""
 
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -15,9 +16,13 @@ from fastlook._kernels.cpu.processor import Processor, this_processor
 from fastlook._kernels.cpu.rowwise import Activate, RmsNorm, RotateAndCache
 from fastlook._kernels.cpu.scratch import Scratch
 from fastlook._ops import cpu_matmul, cpu_sampling, reference_delta
+from fastlook._ops.cpu_replay import Recording, record
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import PAGE_SIZE, Activation, Attention, Batch, GatedDelta, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Weight
+
+_MOST_REPLAYED_ROWS = 8  # a recording keeps its buffers, and beside more rows Python's time is little
+_RECORDED_SHAPES = 8
 
 
 class CpuOps(Ops):
@@ -29,6 +34,25 @@ class CpuOps(Ops):
         self._pairs = dtype == torch.bfloat16 and processor.multiplies_bfloat16
         self._rotations: dict[Attention, Function] = {}
         self._paged: dict[Attention, tuple[Function, int]] = {}  # with the scratch of one split of one row
+        self._recordings = lru_cache(_RECORDED_SHAPES)(lambda *shape: dict[Any, Recording | None]())
+
+    def run_block(
+        self, block: Any, cache: Tensor, batch: Batch, wanted: Tensor | None, *rows: Tensor
+    ) -> Tensor:
+        """Calling its kernels from Python would take a third of a small model's step."""
+        run, count = partial(block, self, cache, batch, wanted, *rows), batch.short_rows
+        is_plain = wanted is None and self.adapters is None and not (self.group or batch.long_runs)
+        if not is_plain or count > _MOST_REPLAYED_ROWS:
+            return run()
+        inputs = *rows, cache, batch.fields, batch.page_tables
+        recordings = self._recordings(count, _splits(batch), *map(Tensor.stride, inputs))
+        if block not in recordings:
+            result, recordings[block] = record(self._compiler, run, inputs)
+            return result
+        if not (recording := recordings[block]):
+            return run()
+        recording.replay(inputs)
+        return rows[0]
 
     # Building blocks
 
@@ -124,8 +148,7 @@ class CpuOps(Ops):
             kernel = PagedAttention(*self._shape_of(attention), attention.window, attention.scale)
             self._paged[attention] = self._compiler.function(kernel), attention.heads * kernel.part_floats
         function, floats = self._paged[attention]
-        rows, pages = queries.shape[0], batch.pages[attention.group]
-        splits = -(-pages.shape[1] * PAGE_SIZE // SPLIT)
+        rows, splits, pages = queries.shape[0], _splits(batch), batch.pages[attention.group]
         function(
             get_num_threads(),
             queries.data_ptr(),
@@ -194,6 +217,10 @@ class CpuOps(Ops):
 
     def attend_patches(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         return self._attend_blocks(queries, keys, values, None)
+
+
+def _splits(batch: Batch) -> int:
+    return -(-batch.page_tables.shape[2] * PAGE_SIZE // SPLIT)
 
 
 def _is_in_rows(x: Tensor) -> bool:

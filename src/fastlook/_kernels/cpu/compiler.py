@@ -2,7 +2,8 @@
 
 import ctypes
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,6 +14,7 @@ from fastlook._kernels.disk_cache import kept
 
 _ENTRY = "kernel"
 Function = Callable[..., None]  # takes the number of threads, then the kernel's own arguments
+Call = tuple[int, ...]  # a kernel's address, then its own arguments
 
 
 class Kernel(Protocol):
@@ -25,10 +27,20 @@ class Compiler:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self._functions: dict[Kernel, Function] = {}
+        self._calls: list[Call] | None = None
 
     def function(self, kernel: Kernel) -> Function:
         """Calling it releases the GIL."""
         return self._functions.get(kernel) or self._functions.setdefault(kernel, self._load(kernel))
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Call]]:
+        """Lists the calls that are made meanwhile."""
+        self._calls = []
+        try:
+            yield self._calls
+        finally:
+            self._calls = None
 
     def _load(self, kernel: Kernel) -> Function:
         import llvmlite.binding as llvm
@@ -39,9 +51,15 @@ class Compiler:
         engine.add_object_file(llvm.ObjectFileRef.from_data(stored[1:]))
         engine.finalize_object()
         # Addresses and integers travel in the same registers.
-        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * stored[0])
-        function: Any = signature(engine.get_function_address(_ENTRY))
-        function.engine = engine  # which owns the machine code
+        address = engine.get_function_address(_ENTRY)
+        native: Any = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * stored[0])(address)
+        native.engine = engine  # which owns the machine code
+
+        def function(*arguments: int) -> None:
+            if self._calls is not None:
+                self._calls.append((address, *arguments[1:]))
+            native(*arguments)
+
         return function
 
     def _cached(self, kernel: Kernel) -> bytes:

@@ -10,6 +10,5 @@ class Scratch(threading.local):
 
     def address(self, floats: int) -> int:
         if floats > self._floats:
-            self._tensor = torch.empty(floats, dtype=torch.float32)
-            self._floats, self._address = floats, self._tensor.data_ptr()
-        return self._address
+            self._floats, self._tensor = floats, torch.empty(floats, dtype=torch.float32)
+        return self._tensor.data_ptr()
