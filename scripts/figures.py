@@ -39,6 +39,11 @@ GPU_RUNS = {
     "gemma-4-e4b-assistant": "--preset gemma-4-e4b --draft assistant --speculate 4 --runs 1",
     "qwen3-vl-8b-adapters": "--preset qwen3-vl-8b --labels 20 --adapters 8 --max-tokens 128",
     "qwen3-vl-8b-c32": "--preset qwen3-vl-8b --adapters 8 --load c32",
+    "qwen3-vl-8b-loads": "--preset qwen3-vl-8b --load c128 --load phone",
+    "int4-c32": f"{REFERENCE} --quantize int4 --load c32",
+    **{f"{name}-c32": f"--preset {name} --load c32" for name in ("qwen3.5-9b", "qwen3.6-35b-a3b")},
+    "qwen3-vl-2b-pages": "--preset qwen3-vl-2b --load pages",
+    "qwen3-vl-2b-fp8-pages": "--preset qwen3-vl-2b --kv-dtype fp8 --load pages",
     "qwen3-vl-8b-video": "--preset qwen3-vl-8b --video --context 32768",
     "glm-ocr": "--preset glm-ocr --pages 500 --max-tokens 1024 --runs 1",
 }

@@ -98,6 +98,14 @@ def test_a_cpus_peer_gets_each_figure_from_its_faster_dtype_that_fits(monkeypatc
     assert (best["decode_dtype"], best["decode_tok_s"]) == decodes
 
 
+def test_a_run_is_warm_only_if_it_compiles_no_kernel(bench, tiny, tmp_path, monkeypatch):
+    def cache_of(quantize):
+        return json.loads(bench("--preset", tiny, "--json", "--quantize", quantize).out)["kernel_cache"]
+
+    monkeypatch.setenv("FASTLOOK_CACHE", str(tmp_path))
+    assert [cache_of(kind) for kind in ("int8", "int8", "int4")] == ["cold", "warm", "cold"]
+
+
 def test_a_part_that_fails_costs_no_other_figure(bench, tiny, monkeypatch):
     monkeypatch.setattr(figures.Meter, "images_per_s", lambda *_: 1 / 0)
     printed = bench("--preset", tiny, "--json", "--requests", 2, status=1)
@@ -122,14 +130,18 @@ main(sys.argv[1:])
 
 def test_a_fresh_process_times_its_imports_and_loads_from_disk(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLOOK_CACHE", str(tmp_path / "cache"))
-    command = ("bench", *QUICK, "--preset", tiny, "--json", "--from-disk", tmp_path)
+    weights = tmp_path / "weights"
+    command = ("bench", *QUICK, "--preset", tiny, "--json", "--from-disk", weights)
+    command += "--quantize", "int8", "--peer", "transformers-eager"
     finished = python("-c", FRESH_RUN, *command, input=json.dumps(asdict(PRESETS[tiny])))
     result = json.loads(finished.stdout)
     assert (result["fresh_process"], result["kernel_cache"], result["weights"]) == (True, "cold", "from disk")
+    theirs = result["peers"]["transformers eager"]
+    assert theirs["startup_s"] > theirs["first_request_s"] > 0 and theirs["load_s"] > 0
 
     monkeypatch.setattr(on_disk, "write_folder", None)  # it is written only once
-    with on_disk.checkpoint_location(Settings(preset=tiny, from_disk=tmp_path)) as folder:
-        assert list(tmp_path.iterdir()) == [folder]
+    with on_disk.checkpoint_location(Settings(preset=tiny, from_disk=weights)) as folder:
+        assert list(weights.iterdir()) == [folder]
     check = FullSize(tiny_preset(), "cpu", forced=2)
     with fastlook.load(folder, device="cpu") as saved, check.load() as drawn:
         assert check.engine_logits(saved).equal(check.engine_logits(drawn))

@@ -39,3 +39,9 @@ def test_no_clock_runs_between_tokens_on_a_gpu(monkeypatch):
     figures, clocks = measure(monkeypatch, "cuda", [20, *[2] * 6])
     assert figures == pytest.approx({"ttft_ms": 2000, "decode_tok_s": 10, "first_call_s": 20.7})
     assert clocks == 0
+
+
+def test_start_up_ends_at_the_second_token(monkeypatch):
+    scripted = Scripted("cuda", [20])
+    monkeypatch.setattr(peer, "time", SimpleNamespace(perf_counter=lambda: scripted.now))
+    assert scripted.second_token_s(11, compiles=False) == pytest.approx(20.1)

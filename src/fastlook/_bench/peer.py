@@ -2,16 +2,27 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from statistics import median
 from typing import Any
 
 import torch
-import torch._inductor.config
 import transformers
 from torch import Tensor
 
 from fastlook._runtime.free_memory import free_and_total
+
+
+@contextmanager
+def _compiling() -> Iterator[dict[str, Any]]:
+    """A static cache makes `generate` compile its decoding step."""
+    import torch._inductor.config
+
+    config = transformers.CompileConfig()
+    config._compile_all_devices = True  # or a CPU would run eagerly under this name
+    with torch._inductor.config.patch(coordinate_descent_tuning=True):
+        yield {"cache_implementation": "static", "compile_config": config}
 
 
 class Peer(ABC):
@@ -32,11 +43,15 @@ class Peer(ABC):
         return self._measure(tokens, runs, warm_up_tokens=min(tokens, 8))
 
     def compiled(self, tokens: int, runs: int) -> dict[str, float]:
-        """A static cache makes `generate` compile its decoding step. The warm-up sizes that cache."""
-        config = transformers.CompileConfig()
-        config._compile_all_devices = True  # or a CPU would run eagerly under this name
-        with torch._inductor.config.patch(coordinate_descent_tuning=True):
-            return self._measure(tokens, runs, tokens, cache_implementation="static", compile_config=config)
+        """The warm-up sizes the static cache."""
+        with _compiling() as settings:
+            return self._measure(tokens, runs, tokens, **settings)
+
+    def second_token_s(self, tokens: int, compiles: bool) -> float:
+        if not compiles:
+            return self._token_times(2, {})[1]
+        with _compiling() as settings:
+            return self._token_times(tokens, settings)[1]
 
     def _measure(self, tokens: int, runs: int, warm_up_tokens: int, **settings: Any) -> dict[str, float]:
         first_call = self._seconds(warm_up_tokens, settings)
@@ -89,5 +104,6 @@ class InFasterDtype:
             "dtypes_tried": ",".join(tried),
         }
 
-    def compiled(self, tokens: int, runs: int) -> dict[str, float]:
-        return self._load(getattr(torch, self._decodes_in)).compiled(tokens, runs)
+    def compiled(self, tokens: int, runs: int) -> dict[str, Any]:
+        figures = self._load(getattr(torch, self._decodes_in)).compiled(tokens, runs)
+        return {**figures, "ttft_dtype": self._decodes_in, "decode_dtype": self._decodes_in}

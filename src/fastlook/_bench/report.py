@@ -1,8 +1,10 @@
 """A run's result as it grows, with the parts that every kind of run has."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fastlook._bench.settings import RESULT_FORMAT, Settings
@@ -16,6 +18,7 @@ if TYPE_CHECKING:  # importing torch is part of what a run times
     from fastlook._models.decoder import Decoder
 
 Progress = Callable[[dict[str, Any]], None]
+_COMPILED = "transformers compiled"
 
 
 class Report:
@@ -23,14 +26,18 @@ class Report:
 
     def __init__(self, settings: Settings, progress: Progress) -> None:
         self._settings, self._progress = settings, progress
-        self._peers: dict[str, dict[str, float]] = {}
+        self._peers: dict[str, dict[str, Any]] = {}
+        self._compiled_before = len(disk_cache.compiled)
         self._errors: dict[str, str] = {}
         self._result: dict[str, Any] = {
             "format": RESULT_FORMAT,
             "date": f"{datetime.now(UTC):%Y-%m-%d}",
-            "kernel_cache": "warm" if disk_cache.is_warm() else "cold",
             **({"loads": {}} if settings.loads else {}),
         }
+
+    @property
+    def _is_cold(self) -> bool:
+        return len(disk_cache.compiled) > self._compiled_before
 
     def record(self, figures: dict[str, Any]) -> None:
         self._result |= figures
@@ -85,10 +92,30 @@ class Report:
         peer = InFasterDtype(load) if device.type == "cpu" else load(dtype)
         modes = {"transformers eager": peer.eager}
         if self._settings.peer == "transformers":
-            modes["transformers compiled"] = peer.compiled
+            modes[_COMPILED] = peer.compiled
         for name, measure in modes.items():
             with self.optional(name):
                 self.record_peer(name, measure(self._settings.max_tokens, self._settings.runs))
+
+    def measure_peer_startups(self, location: str | Path, device: "torch.device") -> None:
+        """Each starts as cold as we did. Our own start-up needs a fresh process to be worth comparing."""
+        from fastlook._bench.peer_startup import startup_figures
+        from fastlook._runtime.memory import release_unused
+
+        gc.collect()
+        release_unused(device)
+        settings = self._settings
+        for name, figures in self._peers.items() if self._result["fresh_process"] else ():
+            model = (
+                location,
+                bool(settings.preset),
+                str(device),
+                figures.get("ttft_dtype", self._result["dtype"]),
+            )
+            with self.optional(f"{name}'s start-up"):
+                found = startup_figures(*model, settings.max_tokens, name == _COMPILED, self._is_cold)
+                figures.update(found)
+                self._progress({"peer": name, **found})
 
     def record_peer(self, name: str, figures: dict[str, float]) -> None:
         self._peers[name] = figures
@@ -105,4 +132,5 @@ class Report:
             from fastlook._bench.machine import hardware, versions
 
             about = {"hardware": hardware(device), "versions": versions()}
+        about["kernel_cache"] = "cold" if self._is_cold else "warm"
         return self._result | about | {"peers": self._peers, "errors": self._errors}

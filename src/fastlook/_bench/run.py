@@ -71,6 +71,7 @@ class _Run:
                     is_preset = self._settings.preset is not None
                     load = partial(VisionPeer, location, meter.photos, model.device, is_preset=is_preset)
                     report.measure_peer(load, model.device, model.dtype)
+                    report.measure_peer_startups(location, model.device)
         return report.as_json(model.device)
 
     def _load_without_drafts(self, location: str | Path) -> "Model":

@@ -9,18 +9,27 @@ import transformers
 
 from fastlook._bench.peer import Peer
 from fastlook._bench.reference import model_inputs, random_model
+from fastlook._bench.stopwatch import Stopwatch
 from fastlook._bench.workload import QUESTION
 
 
 def load_peer(
-    model: str | Path, device: torch.device, dtype: torch.dtype, is_preset: bool
+    model: str | Path,
+    device: torch.device,
+    dtype: torch.dtype,
+    is_preset: bool,
+    weights_time: Stopwatch | None = None,
 ) -> tuple[Any, Any]:
     """The processor and the model. A preset's folder gets its random weights, and any other its own."""
     processor = transformers.AutoProcessor.from_pretrained(model, trust_remote_code=False)
-    if is_preset:
-        return processor, random_model(Path(model), device, dtype)
-    loader = transformers.AutoModelForImageTextToText
-    return processor, loader.from_pretrained(model, dtype=dtype, trust_remote_code=False).to(device)
+    # The model's code is imported, and CUDA started, before the weights' time begins.
+    config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    loader = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    torch.zeros(1, device=device)
+    with (weights_time or Stopwatch()).running():
+        if is_preset:
+            return processor, random_model(Path(model), device, dtype)
+        return processor, loader.from_pretrained(model, dtype=dtype).to(device)
 
 
 class VisionPeer(Peer):
@@ -32,10 +41,11 @@ class VisionPeer(Peer):
         dtype: torch.dtype,
         *,
         is_preset: bool,
+        weights_time: Stopwatch | None = None,
     ) -> None:
         super().__init__(device)
         self._photos, self._dtype = photos, dtype
-        self._processor, self._model = load_peer(model, device, dtype, is_preset)
+        self._processor, self._model = load_peer(model, device, dtype, is_preset, weights_time)
 
     def _next_input(self) -> bytes:
         return next(self._photos)

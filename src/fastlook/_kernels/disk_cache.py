@@ -10,6 +10,8 @@ from pathlib import Path
 
 from fastlook._errors import FastlookWarning
 
+compiled: list[str] = []  # the names of those that this process has had to compile
+
 
 def _cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fastlook"
@@ -26,6 +28,7 @@ def kept(name: str, identity: bytes, compile_binary: Callable[[], bytes]) -> byt
     except OSError:
         pass
     binary = compile_binary()
+    compiled.append(name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
@@ -34,10 +37,6 @@ def kept(name: str, identity: bytes, compile_binary: Callable[[], bytes]) -> byt
     except OSError as error:
         _warn_once(path.parent, error.strerror)
     return binary
-
-
-def is_warm() -> bool:
-    return any(path.is_file() for path in _cache_folder().rglob("*"))
 
 
 @cache
