@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._subclasses import FakeTensorMode
 
 from fastlook._errors import LoadError
 from fastlook._ops import reference_attention
@@ -26,6 +27,10 @@ class CompiledOps(Ops):
         super().__init__(device, dtype)
         if device.type == "cpu" and BACKEND == "inductor":
             _require_compiler()
+        if device.type == "cpu":
+            # Without a GPU, torch 2.11 crashes once the first thread to use this mode ends, as ours would.
+            with FakeTensorMode():
+                pass
         self._regions: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
 
     def compile_kernels(self, warm_up: Callable[..., None]) -> None:
