@@ -1,14 +1,13 @@
 """Where a run's checkpoint lies."""
 
 import json
-import subprocess
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fastlook._bench.folder import saved_config, write_folder
+from fastlook._bench.fresh_process import run_module
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.settings import Settings
 from fastlook._engine.options import DEFAULT_MODEL
@@ -39,17 +38,10 @@ def _saved_preset(name: str, parent: Path, device: str | None) -> Path:
     with tempfile.TemporaryDirectory(prefix=f".{name}-", dir=parent) as staging:
         draft = Path(staging) / name
         write_folder(preset, draft)
-        # In a process of its own, so that this one's imports, CUDA context and memory stay fresh.
-        command = [
-            sys.executable,
-            "-m",
+        run_module(
             "fastlook._bench.reference",
-            str(draft),
-            *([device] if device else []),
-        ]
-        finished = subprocess.run(command, capture_output=True, text=True, check=False)
-        if finished.returncode:
-            cause = finished.stderr.strip().rpartition("\n")[2] or f"exit status {finished.returncode}"
-            raise LoadError(f"The weights could not be written under {parent}: {cause}")
+            [str(draft), *([device] if device else [])],
+            lambda cause: LoadError(f"The weights could not be written under {parent}: {cause}"),
+        )
         draft.rename(folder)
     return folder

@@ -1,14 +1,13 @@
 """A peer's start-up, over the span of ours: in a fresh process, from torch's import to the second token."""
 
 import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
 
+from fastlook._bench.fresh_process import run_module
 from fastlook._bench.stopwatch import Stopwatch
 from fastlook._bench.workload import photos
 from fastlook._errors import GenerationError
@@ -21,13 +20,13 @@ def startup_figures(
     job = json.dumps([str(location), is_preset, device, dtype, tokens, compiles])
     with tempfile.TemporaryDirectory(prefix="fastlook-peer-") as empty:
         caches = dict.fromkeys(("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR") if cold else (), empty)
-        finished = subprocess.run(
-            [sys.executable, "-m", __name__, job], env=os.environ | caches, capture_output=True, text=True
+        printed = run_module(
+            __name__,
+            [job],
+            lambda cause: GenerationError(f"transformers did not start in a fresh process: {cause}"),
+            caches,
         )
-    if finished.returncode:
-        cause = finished.stderr.strip().rpartition("\n")[2] or f"exit status {finished.returncode}"
-        raise GenerationError(f"transformers did not start in a fresh process: {cause}")
-    return json.loads(finished.stdout.splitlines()[-1])
+    return json.loads(printed.splitlines()[-1])
 
 
 def _measure(

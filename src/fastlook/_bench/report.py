@@ -102,10 +102,12 @@ class Report:
         from fastlook._bench.peer_startup import startup_figures
         from fastlook._runtime.memory import release_unused
 
+        if not self._result["fresh_process"]:
+            return
         gc.collect()
         release_unused(device)
         settings = self._settings
-        for name, figures in self._peers.items() if self._result["fresh_process"] else ():
+        for name, figures in self._peers.items():
             model = (
                 location,
                 bool(settings.preset),
