@@ -69,6 +69,7 @@ def filled_cache(batch, pages, kv_heads, head_dim, dtype, window=None):
         (BF16, 12, 1, 16, None, [(230, 2)]),
         (BF16, 6, 2, 32, 30, [(40, 1), (0, 70), (21, 66)]),
         (BF16, 4, 2, 128, None, [(40, 1), (0, 150), (85, 66)]),
+        (FP16, 1, 1, 128, None, [(391, 137)]),
         (FP16, 2, 1, 64, 90, [(230, 140)]),
         (BF16, 2, 1, 256, 100, [(140, 1), (130, 70)]),
         (BF16, 4, 1, 256, None, [(70, 9)]),
@@ -155,7 +156,7 @@ def test_windows_of_patches(fast_ops):
 
 @pytest.mark.parametrize(
     ("dtype", "tiles", "rows", "head_dim"),
-    [(BF16, 2, 145, 64), (FP16, 1, 70, 72), (BF16, 3, 17, 16), (BF16, 1, 530, 80)],
+    [(BF16, 2, 145, 64), (FP16, 1, 70, 72), (BF16, 3, 17, 16), (BF16, 1, 660, 80)],
 )
 def test_attention_within_tiles(fast_ops, dtype, tiles, rows, head_dim):
     ops, parts = fast_ops(dtype), (1.5 * torch.randn(tiles, rows, 3, 2, head_dim)).to(dtype)

@@ -1,7 +1,10 @@
 """NVRTC needs no GPU, so every card's kernels are compiled here."""
 
+import re
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +14,7 @@ from fastlook._kernels import compiler, experts, flash
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.delta import DeltaKernels
 from fastlook._kernels.launcher import Card, Launcher
-from fastlook._kernels.linear import Epilogue, Fusion, plan_linear
+from fastlook._kernels.linear import Epilogue, Fusion, _gated_kernel, plan_linear
 from fastlook._kernels.low_rank import plan_low_rank
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source, _add_normed_kernel, _rotate_kernel, _rows_kernel
@@ -30,6 +33,7 @@ PRODUCTS = [  # Mistral-7B's shapes; together they take every format and epilogu
     (Matrix(Format.DENSE, 6144, 4096, None), 1, Epilogue.ROTATE_AND_CACHE, True),
     (Matrix(Format.DENSE, 2048, 576, None), 1, Epilogue.GATE, True),
     (Matrix(Format.DENSE, 4096, 4096, None), 4, Epilogue.ADD, False),
+    (Matrix(Format.DENSE, 4096, 14336, None), 32, Epilogue.ADD, False),
     (Matrix(Format.INT4, 28672, 4096, None, group=128), 1, Epilogue.GATE, True),
     (Matrix(Format.INT4, 4096, 14336, None, group=32), 16, Epilogue.ADD, False),
     (Matrix(Format.NF4, 4096, 4096, None, group=64), 1, Epilogue.ADD, False),
@@ -67,11 +71,13 @@ def test_every_source_compiles(card):
         Program.of("unpack.cu", FORMAT=kind, K=4096, GROUP=128) for kind in (Format.INT4, Format.GROUPED_FP8)
     ]
     if flash.serves(card, 128):
-        programs += [flash._kernel(32, 8, 128, None, False).program, flash._patches_kernel(16, 72).program]
+        programs += [flash._causal_kernel(32, 8).program, flash._patches_kernel(16, 72, 3456).program]
+        programs += [flash._kernel(32, 8, 128, 4096, False).program]
         programs += [
             flash._kernel(8, 2, 512, None, False).program,
             flash._kernel(16, 8, 256, 1024, True).program,
         ]
+        programs += [_gated_kernel(14336, 4096, "silu").program]
         programs += [flash._split_kernels(32, 8, 128, 4096)[0].program]
         assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
     with ThreadPoolExecutor(2) as pool:
@@ -133,3 +139,18 @@ def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):
     monkeypatch.setenv("FASTLOOK_CACHE", str(stored))
     with pytest.warns(FastlookWarning, match="FASTLOOK_CACHE"):
         assert cached_binary(program, 90, "13.0") == first
+
+
+@pytest.mark.parametrize(
+    ("rows", "features", "columns"), [(16, 24576, 4096), (64, 2816, 2112), (128, 12288, 2048)]
+)
+def test_no_copy_with_a_cache_policy_is_miscompiled(rows, features, columns, tmp_path):
+    """The faulty instruction takes its descriptor from an odd register."""
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
+    matrix, path = Matrix(Format.DENSE, features, columns, None), tmp_path / "kernel.cubin"
+    program = plan_linear(CARDS["H100"], matrix, rows, Fusion(Epilogue.GATE), True, False).kernel.program
+    path.write_bytes(compile_program(program.extended(BF16=True, PDL=True), 90))
+    registers = re.findall(
+        r"LDGSTS.*desc\[UR(\d+)", subprocess.check_output([tools / "nvdisasm", path], text=True)
+    )
+    assert {int(number) % 2 for number in registers} == {0}

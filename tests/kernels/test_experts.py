@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from fastlook._engine.model import load_checkpoint
-from fastlook._kernels.launcher import Launcher
 from fastlook._ops.cuda import CudaOps
 from fastlook._ops.experts import Mixture, normalized
 from fastlook._ops.reference import Ops
@@ -14,7 +13,7 @@ from fastlook._ops.types import LinearSpec, Norm
 from fastlook._quant.quantizers import make_quantizer
 from fastlook._quant.scheme import Scheme
 from fastlook._quant.weight import Fp8Weight
-from tests.kernels.emulator import SMALL_H100
+from tests.kernels.emulator import Listing
 from tests.kernels.test_linear import random_weight
 from tests.support.batches import moved
 from tests.support.checkpoints import opened
@@ -119,23 +118,6 @@ def test_a_row_that_is_not_finite_spoils_no_other(fast_ops, rows):
     norm, spoilt = Norm(torch.ones_like(x[0]), 1e-6), x.clone()
     spoilt[0] = -torch.nan
     assert torch.equal(ops.experts(spoilt, fast, norm, spoilt)[1:], ops.experts(x, fast, norm, x)[1:])
-
-
-class Listing(Launcher):
-    """Lists the programs that it compiles and those that it launches, and runs none."""
-
-    def __init__(self):
-        super().__init__(SMALL_H100, torch.device("cpu"), BF16, pdl=False)
-        self.launched = set()
-
-    def _compile(self, program):
-        return b""
-
-    def _load(self, binary):
-        return None
-
-    def _launch(self, kernel, grid):
-        self.launched.add(kernel.program)
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])

@@ -3,6 +3,7 @@ import torch
 
 from fastlook._kernels.launcher import Card
 from fastlook._kernels.linear import unpack
+from fastlook._ops import cuda_matmul
 from fastlook._ops.cuda import CudaOps
 from fastlook._ops.types import PAGE_SIZE, Attention, Linear, LinearSpec, Norm
 from fastlook._quant.weight import Fp8Weight, IntWeight, TableWeight
@@ -92,6 +93,10 @@ CASES = [
     ("nf4/128", FP16, 7, 48, 576),
     ("nvfp4", FP16, 3, 48, 592),
     ("int4/64", BF16, 130, 80, 64),
+    ("dense", BF16, 19, 176, 1360),
+    ("dense", FP16, 63, 336, 208),
+    ("dense", BF16, 100, 656, 208),
+    ("dense", BF16, 503, 512, 208),
 ]
 CASES += [
     pytest.param(kind, dtype, rows, features, columns, marks=gpu)
@@ -112,6 +117,9 @@ CASES += [
         (20, 3584, 18944),
         (30, 2976, 960),
         (77, 576, 1536),
+        (61, 4096, 4096),
+        (125, 12288, 2048),
+        (1011, 7168, 1536),
     )
 ]
 CASES += [  # Qwen3-VL-32B's matrices
@@ -263,3 +271,16 @@ def test_unpacking_rounds_each_weight_once(fast_ops, kind, dtype):
     fast, plain = both_linears(ops, kind, 27, 592, biased=False)
     space = torch.empty(27 * 592, dtype=dtype, device=ops.device)
     assert_rounds_to(unpack(ops.launcher, fast.weight, space), plain.weight, dtype, roundings=1)
+
+
+def test_kept_matrices_give_the_same_products_without_being_unpacked(fast_ops, monkeypatch):
+    ops = fast_ops(BF16)
+    linears = [both_linears(ops, kind, 48, 64, False)[0] for kind in ("dense", "int4/64/shuffled", "int8/0")]
+    x, unpacked = moved(activations(300, 64, BF16), ops.device, BF16), []
+    expected = [ops.matmul(x, each) for each in linears]
+    assert ops.keep_unpacked(linears, 3 * 48 * 64) == 2 * 48 * 64
+    monkeypatch.setattr(cuda_matmul, "unpack", lambda *given: unpacked.append(given[1]) or unpack(*given))
+    assert all(map(torch.equal, (ops.matmul(x, each) for each in linears), expected))
+    assert unpacked == [linears[2].weight]
+    ops.matmul(x[:256], linears[1])  # as in a graph, which would outlive the copy
+    assert unpacked[-1] is linears[1].weight

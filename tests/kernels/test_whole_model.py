@@ -9,6 +9,8 @@ from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._engine.model import load_checkpoint
 from fastlook._kernels.packing import Format
 from fastlook._models.registry import family_of
+from fastlook._ops.cuda import CudaOps
+from tests.kernels.emulator import Listing
 from tests.support.batches import REFERENCE
 from tests.support.checkpoints import opened, tiny_checkpoint
 from tests.support.oracle import random_image, reference_logits
@@ -71,3 +73,17 @@ def test_an_int4_models_head_is_held_in_int8(fast_ops, family):
 
     exact = run(rounded=False)
     assert (run(rounded=True) - exact).norm() / exact.norm() < 0.015
+
+
+@pytest.mark.parametrize("quantize", [None, "int4"])
+def test_the_warm_up_meets_the_products_of_any_number_of_rows(quantize):
+    ops = CudaOps(torch.device("cpu"), torch.bfloat16, launcher := Listing())
+    options = {"device": "cpu", "dtype": ops.dtype, "ops": lambda *_: ops, "quantize": quantize}
+    with load_checkpoint(opened("qwen3_vl"), **options) as model:
+        decoder = model._runner.decoder
+        for rows in (1, 3, 7, 12, 24, 40, 100, 200, 300, 512):
+            x = torch.zeros(rows, decoder.config.hidden_size, dtype=ops.dtype)
+            decoder.blocks[0].ffn(ops, x, decoder.blocks[0].norms[1], x)
+            decoder.logits(x)
+    assert "linear_gated.cu" in {program.file for program in launcher.launched}
+    assert launcher.launched <= launcher.modules.keys()

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from fastlook._models.families import llava
 from fastlook._models.family import finish
 from fastlook._models.registry import family_of
 from fastlook._models.vision import native_tower, pixels, tile_tower, transformer
+from fastlook._ops.graphs import GraphPool
 from fastlook._ops.reference import Ops
 from tests.models.loading import CPU, FULL_SIZE, full_size, load_encoder, pixels_of, vision_of
 from tests.support.checkpoints import opened, tiny_checkpoint
@@ -222,3 +224,19 @@ def test_the_tuned_encoder_matches_and_never_waits(family):
         torch.cuda.set_sync_debug_mode("default")
     exact = load_encoder(opened(family))(PHOTO)
     assert (features.cpu() - exact).norm() < 0.004 * exact.norm()
+
+
+def test_only_a_size_that_keeps_coming_is_replayed_and_few_are_kept(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "Stream", Mock)
+    ops, replayed = Ops(CPU, torch.float32), []
+    ops.graphs = graphs = GraphPool(CPU, 100)
+    graphs.capture = lambda key, *_: replayed.append(key) or graphs._captured.setdefault(key, None)
+    encode, pictures = (
+        load_encoder(opened("qwen3_vl"), ops=lambda *_: ops),
+        [random_image(64 * n, 64) for n in range(1, 6)],
+    )
+    expected = [encode(picture) for picture in pictures * 3][:5]
+    assert not replayed
+    for picture, features in zip(pictures, expected, strict=True):
+        assert all(torch.equal(encode(picture), features) for _ in range(3))
+    assert len(set(replayed)) == 5 and list(graphs._captured) == list(dict.fromkeys(replayed))[2:]

@@ -37,7 +37,8 @@ class DeltaKernels:
         shared = 4 * (keys + _TIES_BYTES + 512 * warps)
         program = Program.of("delta_chunks.cu", **shape, CHUNK_BYTES=self._chunk_bytes, SHARED_BYTES=shared)
         self._prepare, self._finish = Kernel(program, "prepare", 2 * dim), Kernel(program, "finish", 256)
-        self.scan_kernel = Kernel(program, "scan", 32 * warps, shared)
+        # Its few blocks would crowd onto the multiprocessors that `prepare` leaves first.
+        self.scan_kernel = Kernel(program, "scan", 32 * warps, max(shared, launcher.card.shared_bytes // 2))
 
     def step(
         self, given: Inputs, rows: int, fields: Tensor, page_table: Tensor, is_piece: bool = False

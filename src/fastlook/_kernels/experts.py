@@ -13,7 +13,7 @@ ROUTING_THREADS, ROUTER_FEATURES = 256, 4
 _RESERVED_PER_BLOCK = 1024
 _MOST_ROWS = 4  # for expert_rows.cu, which reads an expert again for each row that uses it
 # Measured on an H100. A card with less shared memory gets fewer stages.
-_UP_WARPS, _UP_STAGES, _DOWN_STAGES = 4, 3, 8
+_UP_WARPS, _UP_STAGES, _DOWN_STAGES = 8, 2, 3
 _GROUP_WARPS, _GROUP_STAGES, _GROUP_BLOCKS = 8, 4, 2
 
 

@@ -1,4 +1,4 @@
-"""Launches flash.cu, flash_split.cu and flash_patches.cu."""
+"""Launches flash.cu, flash_causal.cu, flash_split.cu and flash_patches.cu."""
 
 from functools import cache
 
@@ -11,6 +11,7 @@ from fastlook._kernels.launcher import Card, Kernel, Launcher
 
 _THREADS, _QUERIES = 256, 128  # of a block
 _MOST_SPLITS = 16
+_TOWER_GROUPS, _PANEL_BYTES = 3, 128 * 128
 WIDEST_TOWER_HEAD = 80
 WIDEST_WHOLE_HEAD = 256  # a wider one takes several blocks, which flash_split.cu does not offer
 
@@ -42,6 +43,13 @@ def _kernel(heads: int, kv_heads: int, head_dim: int, window: int | None, two_wa
 
 
 @cache
+def _causal_kernel(heads: int, kv_heads: int) -> Kernel:
+    shared = 14 * _PANEL_BYTES + 1024
+    program = Program.of("flash_causal.cu", HEADS=heads, KV_HEADS=kv_heads, HEAD_DIM=128)
+    return Kernel(program.extended(GROUPS=2, SHARED_BYTES=shared), "flash_causal", _THREADS, shared)
+
+
+@cache
 def _split_kernels(heads: int, kv_heads: int, head_dim: int, window: int | None) -> tuple[Kernel, Kernel]:
     program = _program("flash_split.cu", heads, kv_heads, head_dim, window)
     program = program.extended(MOST_SPLITS=_MOST_SPLITS, PARTIAL_BYTES=_partial_bytes(head_dim))
@@ -66,8 +74,11 @@ def over_pages(
 ) -> None:
     """Causal attention of the last rows [rows, heads, head_dim] of a sequence of `length` cached tokens."""
     rows, heads, head_dim = queries.shape
+    is_plain = head_dim == 128 and not window and ahead is None
     launcher(
-        _kernel(heads, cache.shape[2], head_dim, window, ahead is not None),
+        _causal_kernel(heads, cache.shape[2])
+        if is_plain
+        else _kernel(heads, cache.shape[2], head_dim, window, ahead is not None),
         (_blocks(heads, head_dim), -(-rows // _QUERIES)),
         *(queries, cache, queries.stride(0), pages, rows, length, LOG2_E * scale, out, ahead),
     )
@@ -100,16 +111,17 @@ def over_split_pages(
 
 
 @cache
-def _patches_kernel(heads: int, head_dim: int) -> Kernel:
-    shared = 128 * (3 * (128 + 64) + 2 * _QUERIES if head_dim > 64 else 3 * (128 + 8) + _QUERIES) + 1024
-    program = Program.of("flash_patches.cu", HEADS=heads, HEAD_DIM=head_dim, SHARED_BYTES=shared)
-    return Kernel(program, "flash_patches", _THREADS, shared)
+def _patches_kernel(heads: int, head_dim: int, stride: int) -> Kernel:
+    shared = 4 * (2 + (head_dim > 64)) * _PANEL_BYTES + 64 * _TOWER_GROUPS * 128 + 1024
+    shape = Program.of("flash_patches.cu", HEADS=heads, HEAD_DIM=head_dim, STRIDE=stride)
+    program = shape.extended(GROUPS=_TOWER_GROUPS, SHARED_BYTES=shared)
+    return Kernel(program, "flash_patches", 128 * _TOWER_GROUPS, shared)
 
 
 def within_tiles(launcher: Launcher, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Two-way attention. The three are [tiles, rows, heads, head_dim] slices of one contiguous tensor."""
     tiles, rows, heads, head_dim = queries.shape
-    out = queries.new_empty(queries.shape)
-    arguments = queries, keys, values, queries.stride(1), rows, LOG2_E * head_dim**-0.5, out
-    launcher(_patches_kernel(heads, head_dim), (-(-rows // _QUERIES), heads, tiles), *arguments)
+    out, grid = queries.new_empty(queries.shape), (-(-rows // (64 * _TOWER_GROUPS)), heads, tiles)
+    arguments = queries, keys, values, rows, LOG2_E * head_dim**-0.5, out
+    launcher(_patches_kernel(heads, head_dim, queries.stride(1)), grid, *arguments)
     return out

@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -57,6 +58,25 @@ def pack_arguments(arguments: tuple[Argument, ...]) -> bytes:
     )
 
 
+@lru_cache(maxsize=1024)
+def _tensor_map(address: int, rows: int, columns: int) -> bytes:
+    from cuda.bindings import driver
+
+    long, short = driver.cuuint64_t, driver.cuuint32_t
+    described = checked(
+        driver.cuTensorMapEncodeTiled(
+            driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
+            *(short(2), address, [long(columns), long(rows)], [long(2 * columns)]),
+            *([short(64), short(128)], [short(1), short(1)]),
+            driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+            driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+    )
+    return ctypes.string_at(described.getPtr(), 128)
+
+
 class Launcher:
     """For one device and dtype, used by one thread at a time."""
 
@@ -90,6 +110,10 @@ class Launcher:
         with ThreadPoolExecutor() as pool:
             for program, binary in zip(programs, pool.map(self._compile, programs), strict=True):
                 self.modules[program] = self._load(binary)
+
+    def tensor_map(self, matrix: Tensor) -> bytes:
+        """How boxes.cuh finds a contiguous 16-bit matrix."""
+        return b"" if self._noted is not None else _tensor_map(matrix.data_ptr(), *matrix.shape)
 
     def complete(self, program: Program) -> Program:
         return program.extended(BF16=self.dtype == torch.bfloat16, PDL=self.pdl)

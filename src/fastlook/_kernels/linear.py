@@ -1,6 +1,7 @@
-"""Launches linear.cu, linear_wide.cu, matvec.cu and unpack.cu."""
+"""Launches linear.cu and its variants, matvec.cu and unpack.cu."""
 
 from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -14,6 +15,9 @@ from fastlook._kernels.wide_tiling import WIDE_BUCKETS, choose_wide_tiling
 
 _NARROW = 3072  # below this, tiles of 16 features are too few to keep every multiprocessor reading
 _TINY = 128  # so few features are best read again for each row
+
+GATED_ROWS, GATED_FEATURES = 256, 128  # that a cluster of linear_gated.cu takes at once
+_GATED_SHARED_BYTES = 14 * 16384 + 64 + 1024
 
 
 class Epilogue(IntEnum):
@@ -44,9 +48,7 @@ class Plan(NamedTuple):
 
 def row_buckets(card: Card, kind: Format) -> tuple[int, ...]:
     """The most rows of each kernel that a matrix has."""
-    return (
-        ROW_BUCKETS[:-2] + WIDE_BUCKETS if card.architecture == 90 and kind != Format.DENSE else ROW_BUCKETS
-    )
+    return ROW_BUCKETS[:-2] + WIDE_BUCKETS if card.architecture == 90 else ROW_BUCKETS
 
 
 def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: bool, bias_dims: int) -> Plan:
@@ -90,9 +92,12 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
 
 def _plan_wide(card: Card, problem: Problem, constants: dict[str, int]) -> Plan:
     tiling = choose_wide_tiling(problem, card)
-    size = tiling.shared_bytes(problem)
+    size, name = (
+        tiling.shared_bytes(problem),
+        "linear_dense" if problem.format == Format.DENSE else "linear_wide",
+    )
     program = Program.of(
-        "linear_wide.cu",
+        f"{name}.cu",
         **constants,
         ROWS=problem.rows,
         WARPS_N=tiling.warps,
@@ -102,7 +107,7 @@ def _plan_wide(card: Card, problem: Problem, constants: dict[str, int]) -> Plan:
         SHARED_BYTES=size,
     )
     mailboxes = (tiling.splits > 1) * problem.tiles * 4 * problem.rows * tiling.splits
-    kernel = Kernel(program, "linear_wide", 32 * tiling.warps, size)
+    kernel = Kernel(program, name, 32 * tiling.warps, size)
     return Plan(kernel, tiling.teams * tiling.splits, False, mailboxes)
 
 
@@ -111,6 +116,22 @@ def _plan_matvec(problem: Problem, rows: int, constants: dict[str, int]) -> Plan
     threads = 32 * min(-(-problem.columns // 512), 8 if problem.columns <= 16384 else 16)
     program = Program.of("matvec.cu", **constants, THREADS=threads, PAIRS=pairs, NORM=problem.norm)
     return Plan(Kernel(program, "matvec", threads), problem.tiles * 8 // pairs * rows, problem.norm)
+
+
+@cache
+def _gated_kernel(width: int, columns: int, activation: str) -> Kernel:
+    shape = Program.of("linear_gated.cu", WIDTH=width, K=columns, ACTIVATION=ACTIVATIONS.index(activation))
+    return Kernel(shape.extended(SHARED_BYTES=_GATED_SHARED_BYTES), "linear_gated", 288, _GATED_SHARED_BYTES)
+
+
+def gated(launcher: Launcher, x: Tensor, weights: Tensor, activation: str) -> Tensor:
+    """The activation of the first half of x times the weights, times the second half."""
+    rows, width = len(x), len(weights) // 2
+    out, clusters = x.new_empty(rows, width), -(-rows // GATED_ROWS) * width // GATED_FEATURES
+    grid = (2 * min(clusters, launcher.card.multiprocessors // 2),)
+    operands = launcher.tensor_map(x) + launcher.tensor_map(weights)
+    launcher(_gated_kernel(width, x.shape[1], activation), grid, rows, out, operands)
+    return out
 
 
 def unpack(launcher: Launcher, matrix: Matrix, space: Tensor) -> Tensor:

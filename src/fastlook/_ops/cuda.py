@@ -2,7 +2,7 @@
 
 import platform
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from fastlook._kernels import low_rank, resampling, rowwise
 from fastlook._kernels.delta import DeltaKernels, Inputs
 from fastlook._kernels.elementwise import for_each
 from fastlook._kernels.launcher import MAX_STRUCT_BYTES, Card, Launcher
+from fastlook._kernels.linear import GATED_ROWS
 from fastlook._kernels.packing import Matrix, pack
 from fastlook._kernels.rowwise import Source
 from fastlook._kernels.tiling import ROW_BUCKETS
@@ -48,7 +49,7 @@ class CudaOps(CudaAttention):
     """Needs widths that are multiples of 16, as `choose_ops` checks for the decoder."""
 
     replays = True
-    rounds_int4_head = True
+    rounds_int4_head = rounds_drafters = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, launcher: Launcher | None = None) -> None:
         if launcher is None:
@@ -63,14 +64,17 @@ class CudaOps(CudaAttention):
         self._taps: dict[tuple[int, int, Filter], Tensor] = {}
 
     def compile_kernels(self, warm_up: Callable[..., None]) -> None:
-        pictures = (64, 64, 1), (128, 64, 2)  # so few patches take the kernels for few rows
+        # So few patches take the kernels for few rows.
+        pictures = (64, 64, 1), (128, 64, 2), (128, 128, 4), (256, 128, 8), (256, 256, 16)
         matmuls, long_run = self._matmuls, self.short_run + 16
 
         def meet_all() -> None:
             warm_up((*ROW_BUCKETS, self.short_run, long_run), pictures)
             passes, matmuls.most_passes = matmuls.most_passes, 0  # as in a longer run than may fit
-            warm_up((long_run,), pictures)
-            matmuls.most_passes = passes
+            warm_up((long_run,), pictures[:2])
+            padding, matmuls.most_padding = matmuls.most_padding, GATED_ROWS
+            warm_up((long_run,), ())
+            matmuls.most_passes, matmuls.most_padding = passes, padding
 
         self.launcher.compile_ahead(meet_all)
 
@@ -102,6 +106,9 @@ class CudaOps(CudaAttention):
     def matmul(self, x: Tensor, linear: Linear[Matrix]) -> Tensor:
         return self._matmuls.many_rows(x, linear)
 
+    def keep_unpacked(self, linears: Sequence[Linear[Matrix]], room: int) -> int:
+        return self._matmuls.keep_unpacked([linear.weight for linear in linears], room)
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         if not _in_whole_octets(x):
             return super().rms_norm(x, norm)
@@ -119,6 +126,12 @@ class CudaOps(CudaAttention):
             return super().activate(x, activation)
         for_each(self.launcher, "quick_gelu", x.numel() // 8, x)
         return x
+
+    def matmul_and_activate(self, x: Tensor, linear: Linear[Matrix], activation: Activation) -> Tensor:
+        if activation != "gelu_tanh" or linear.bias is None or not x.is_cuda:
+            return super().matmul_and_activate(x, linear, activation)
+        x, dense = self._matmuls.dense_operands(x, linear.weight)
+        return torch._addmm_activation(linear.bias, x, dense.T, use_gelu=True)  # on CUDA that GELU is tanh's
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         if not _in_whole_octets(x) or x.shape[1] % 16:
@@ -163,6 +176,9 @@ class CudaOps(CudaAttention):
             return self.epilogue(matmuls.few_rows(x, linear, LinearSpec(spec.norm)), spec)
         if spec.logits and linear.weight.format.has_slabs:
             return matmuls.many_logits(x, linear, spec.norm)
+        is_adapted = linear.low_rank and self.adapters is not None
+        if spec.gate and spec.factor is None and not is_adapted and matmuls.gates_many_rows(x, linear):
+            return matmuls.gate_many_rows(x, linear.weight, spec.norm, spec.gate)
         if residual is not None and linear.bias is None and not matmuls.runs_in_fp8(linear.weight):
             ordered, dense = matmuls.dense_operands(x, linear.weight, spec.norm)
             y, after = residual.addmm_(ordered, dense.T).contiguous(), LinearSpec()

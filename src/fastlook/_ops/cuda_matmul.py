@@ -1,4 +1,4 @@
-"""Matmuls on CUDA: one fused kernel for a few rows, and cuBLAS between small kernels for many."""
+"""Matmuls on CUDA: one fused kernel for a few rows, and mostly cuBLAS between small kernels for many."""
 
 from collections.abc import Hashable, Sequence
 
@@ -8,18 +8,30 @@ from torch import Tensor
 
 from fastlook._kernels import rowwise
 from fastlook._kernels.launcher import Launcher
-from fastlook._kernels.linear import Epilogue, Fusion, Plan, plan_linear, row_buckets, unpack
+from fastlook._kernels.linear import (
+    GATED_FEATURES,
+    GATED_ROWS,
+    Epilogue,
+    Fusion,
+    Plan,
+    gated,
+    plan_linear,
+    row_buckets,
+    unpack,
+)
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source
 from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
 
-_MOST_FUSED_ROWS = {Format.DENSE: 8, Format.FP8: 32}
+_MOST_GRAPHED_ROWS = 256  # a graph must not point at what may be dropped
 
 
 class Matmuls:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self.most_passes = 2  # over slabs, which take less time than unpacking them
+        self.most_padding = 0.1  # of the rows, beyond which cuBLAS and a gate beat one kernel
+        self._kept: dict[Matrix, Tensor] = {}
         self._plans: dict[Hashable, Plan] = {}
         self._unpacked = torch.empty(0, dtype=launcher.dtype, device=launcher.device)
         self._mailboxes: list[Tensor] = []  # graphs may still use the smaller ones
@@ -27,9 +39,16 @@ class Matmuls:
         self.has_fp8_cores = launcher.card.architecture >= 89 and launcher.dtype == torch.bfloat16
 
     def fuses(self, x: Tensor, linear: Linear[Matrix]) -> bool:
-        kind = linear.weight.format
-        most = _MOST_FUSED_ROWS.get(kind) or self.most_passes * self._pass_rows(kind)
-        return len(x) <= most and x.shape[1] % 8 == 0
+        return len(x) <= self._most_fused_rows(linear.weight) and x.shape[1] % 8 == 0
+
+    def _most_fused_rows(self, matrix: Matrix) -> int:
+        card = self._launcher.card
+        if matrix.format != Format.DENSE:
+            return 32 if matrix.format == Format.FP8 else self.most_passes * self._pass_rows(matrix.format)
+        if card.architecture != 90:
+            return 8
+        # With more rows, blocks that must add up their parts lose to cuBLAS.
+        return 128 if self.most_passes and matrix.rows >= 88 * card.multiprocessors else 64
 
     def _pass_rows(self, kind: Format) -> int:
         return row_buckets(self._launcher.card, kind)[-1]
@@ -94,6 +113,16 @@ class Matmuls:
             return self.in_fp8(x, linear, norm)
         return F.linear(*self.dense_operands(x, linear.weight, norm), linear.bias)
 
+    def gates_many_rows(self, x: Tensor, linear: Linear[Matrix]) -> bool:
+        matrix, is_full = linear.weight, -len(x) % GATED_ROWS <= len(x) * self.most_padding
+        is_plain = linear.bias is None and not self.runs_in_fp8(matrix)
+        fits = self._launcher.card.architecture == 90 and matrix.rows % (2 * GATED_FEATURES) == 0
+        return is_full and is_plain and fits and x.shape[1] % 8 == 0
+
+    def gate_many_rows(self, x: Tensor, matrix: Matrix, norm: Norm | None, activation: Activation) -> Tensor:
+        x, dense = self.dense_operands(x, matrix, norm)
+        return gated(self._launcher, x.contiguous(), dense, activation)
+
     def many_logits(self, x: Tensor, head: Linear[Matrix], norm: Norm | None) -> Tensor:
         """A quantized head may be far larger than any layer, so it is unpacked in slices."""
         matrix = head.weight
@@ -132,8 +161,19 @@ class Matmuls:
         # One buffer serves every matrix and every graph. It reaches its size in the warm-up.
         if len(self._unpacked) < matrix.rows * matrix.columns:
             self._unpacked = x.new_empty(matrix.rows * matrix.columns)
-        dense = unpack(self._launcher, matrix, self._unpacked)
+        dense = self._kept.get(matrix) if len(x) > _MOST_GRAPHED_ROWS else None
+        dense = unpack(self._launcher, matrix, self._unpacked) if dense is None else dense
         return (x if matrix.order is None else x.index_select(1, matrix.order)), dense
+
+    def keep_unpacked(self, matrices: Sequence[Matrix], room: int) -> int:
+        self._kept, kept, taken = {}, {}, 0
+        for matrix in matrices:
+            size = matrix.rows * matrix.columns
+            if matrix.format != Format.DENSE and not self.runs_in_fp8(matrix) and taken + 2 * size <= room:
+                kept[matrix] = unpack(self._launcher, matrix, self._unpacked.new_empty(size))
+                taken += 2 * size
+        self._kept = kept
+        return taken
 
     def _normalized(self, x: Tensor, norm: Norm | None) -> Tensor:
         if norm is None:

@@ -1,7 +1,7 @@
 """A bounded set of CUDA graphs in one memory pool. The engine and `GraphRunner` both rest on it."""
 
 import warnings
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
@@ -13,6 +13,7 @@ from fastlook._errors import FastlookWarning
 
 R = TypeVar("R")
 _ATTEMPTS = 3
+_RECENT_CALLS, _USUAL_CALLS, _MOST_USUAL = 8, 3, 3  # so that no mix of keys can keep evicting one another
 
 
 class Captured(NamedTuple, Generic[R]):
@@ -39,6 +40,8 @@ class GraphPool(Generic[R]):
         self._clearings = 0
         self._capacity = capacity
         self._stream = torch.cuda.Stream(device)
+        self._recent: deque[Hashable] = deque(maxlen=_RECENT_CALLS)
+        self._usual: list[Hashable] = []
         self._captured: OrderedDict[Hashable, Captured[R]] = OrderedDict()  # longest unused first
 
     def __len__(self) -> int:
@@ -86,6 +89,18 @@ class GraphPool(Generic[R]):
             warnings.warn(message, FastlookWarning, stacklevel=1)
             self.clear()  # their pool may be left half-open
         return result
+
+    def is_usual(self, key: Hashable) -> bool:
+        """For work of any shape, of which only the few that keep coming are worth a graph."""
+        self._recent.append(key)
+        if key in self._usual:
+            self._usual.remove(key)
+        elif self.frozen or self._recent.count(key) < _USUAL_CALLS:
+            return False
+        self._usual.append(key)
+        if len(self._usual) > _MOST_USUAL:
+            self._captured.pop(self._usual.pop(0), None)
+        return True
 
     def capture_ahead(self, run_all: Callable[[], None]) -> None:
         """Captures what `run_all` runs, and nothing later. Another thread may spoil a few attempts."""

@@ -1,6 +1,6 @@
 """Every operation in plain PyTorch: the path for any device, and the oracle for the kernels."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from typing import Any, Self
 
@@ -39,6 +39,7 @@ class Ops:
     reads_host_memory = False  # whether `embed` can take its table from pinned memory
     replays = False  # whether `replay` can use graphs
     rounds_int4_head = False  # whether an int4 model's output head is held in int8
+    rounds_drafters = False  # whether a 16-bit model's draft head is held in int8
     copies_caches = False  # whether it may read all of one, which must then have memory behind it
     batches_pictures = True  # whether a tower may take several at once
     short_run = 1  # the longest run whose rows attend through the page table
@@ -107,6 +108,10 @@ class Ops:
         dense = weight if isinstance(weight, Tensor) else weight.dequantize().to(x.dtype)
         return F.linear(x, dense, linear.bias)
 
+    def keep_unpacked(self, linears: Sequence[Linear], room: int) -> int:
+        """Allows `room` bytes of 16-bit copies of these, in place of any others. Returns those taken."""
+        return 0
+
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
 
@@ -120,6 +125,9 @@ class Ops:
         if activation == "quick_gelu":
             return x * torch.sigmoid(1.702 * x)
         return F.gelu(x, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+    def matmul_and_activate(self, x: Tensor, linear: Linear, activation: Activation) -> Tensor:
+        return self.activate(self.matmul(x, linear), activation)
 
     def gate(self, x: Tensor, activation: Activation) -> Tensor:
         """[rows, 2 * width] to activation(first half) * second half. May overwrite `x`."""

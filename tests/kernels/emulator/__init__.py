@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+import struct
 import subprocess
 import tempfile
 from functools import cache
@@ -19,7 +20,7 @@ _BUILDS = tempfile.TemporaryDirectory(prefix="fastlook-emulator-")
 @cache
 def _build(program):
     source = (SOURCES / program.file).read_text()
-    for name in re.findall(r'extern "C" __global__ void\s+(?:__launch_bounds__\(.*?\)\s+)?(\w+)\(', source):
+    for name in re.findall(r'extern "C" __global__ void\s+(?:__\w+__\(.*?\)\s+)*(\w+)\(', source):
         source += f'\nextern "C" void run_{name}(unsigned* s, char* a) {{ emulator::launch({name}, s, a); }}'
     library = tempfile.mkstemp(".so", dir=_BUILDS.name)[1]
     flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-Wl,-Bsymbolic", "-fno-gnu-unique"]
@@ -47,6 +48,29 @@ class EmulatedLauncher(Launcher):
     def compile_ahead(self, warm_up):
         pass  # g++ is slow, so each program waits for its first launch
 
+    def tensor_map(self, matrix):
+        return struct.pack("3q104x", matrix.data_ptr(), *matrix.shape)
+
     def _launch(self, kernel, grid):
         run = getattr(_build(self.complete(kernel.program)), f"run_{kernel.name}")
         run((ctypes.c_uint * 4)(*grid, kernel.threads), self._arguments)
+
+
+class Listing(Launcher):
+    """Lists the programs that it compiles and those that it launches, and runs none."""
+
+    def __init__(self):
+        super().__init__(SMALL_H100, torch.device("cpu"), torch.bfloat16, pdl=False)
+        self.launched = set()
+
+    def tensor_map(self, matrix):
+        return b""
+
+    def _compile(self, program):
+        return b""
+
+    def _load(self, binary):
+        return None
+
+    def _launch(self, kernel, grid):
+        self.launched.add(kernel.program)

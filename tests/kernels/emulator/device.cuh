@@ -143,6 +143,7 @@ inline void copy_async(void* to, const void* from, bool valid) {
   if (((size_t)to | (size_t)from) % 16 || me.issued - me.landed == 256) abort();
   me.copies[me.issued++ % 256] = {(uint4*)to, valid ? (const uint4*)from : nullptr, me.groups};
 }
+inline void copy_from_run(void* to, const void* from, bool valid) { copy_async(to, from, valid); }
 inline void commit_copies() { emulator::me().groups++; }
 template <int LEFT_IN_FLIGHT> void await_copies() {
   auto& me = emulator::me();

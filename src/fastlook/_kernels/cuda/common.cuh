@@ -50,7 +50,7 @@ struct Eight {
   }
 };
 
-INLINE float sigmoid(float x) { return __fdividef(1, 1 + __expf(-x)); }
+INLINE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-1.44269504f * x)); }
 
 enum { SILU, GELU, GELU_TANH, QUICK_GELU };
 template <int KIND>

@@ -44,6 +44,16 @@ INLINE void copy_async(void* to, const void* from, bool valid) {
 #endif
 }
 
+// `copy_async` within a long run of bytes, which L2 then fetches 256 at a time.
+INLINE void copy_from_run(void* to, const void* from, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned address = shared_address(to);
+  asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; cp.async.cg.shared.global.L2::256B [%0], [%1], 16, p; }" ::"r"(address), "l"(from), "r"((int)valid));
+#else
+  copy_async(to, from, valid);
+#endif
+}
+
 INLINE void commit_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");

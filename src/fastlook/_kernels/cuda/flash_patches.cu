@@ -1,143 +1,74 @@
 // Two-way attention within image tiles on Hopper, for the narrow heads of vision towers.
-//
-// With so few features a softmax takes about as long as its products, so each warpgroup computes one tile's
-// while the tensor cores weigh the values of the tile before.
-// Constants: HEADS, HEAD_DIM (16, 64, 72 or 80).
-#include <common.cuh>
-#include <hopper.cuh>
+// Constants: HEADS, HEAD_DIM (16, 64, 72 or 80), GROUPS; STRIDE, from one row to the next.
+#include <flash_turns.cuh>
 
-constexpr int GROUPS = 2, KEYS = 64;  // of 64 queries; two such blocks on a multiprocessor beat every larger one
-constexpr int THREADS = 128 * GROUPS, STAGES = 3, PIECES = HEAD_DIM / 8, SLICES = ceil_div(HEAD_DIM, 16);
-constexpr int EXTRA = HEAD_DIM > 64, COPIES = ceil_div(KEYS * PIECES, THREADS);
+constexpr int STAGES = 4, PIECES = HEAD_DIM / 8, EXTRA = HEAD_DIM > 64, PANEL_BYTES = KEYS * 128;
 
-// Rows have 64 features. A third panel has the rest: the values' in pieces 0 and 1, and the keys' in 2 and 3.
-struct Stage {
-  uint4 keys[KEYS][8], values[KEYS][8], rests[EXTRA ? KEYS : 8][8];
-};
+// What one turn reads: keys, then values. Rows have 64 features, and a third panel has the rest: the values' in
+// pieces 0 and 1, the keys' in 2 and 3, and some queries' in 4 and 5.
+typedef uint4 Stage[2 + EXTRA][KEYS][8];
 struct Shared {
   Stage ring[STAGES];
-  uint4 queries[1 + EXTRA][64 * GROUPS][8];
+  uint4 queries[64 * GROUPS][8];
 };
 static_assert(sizeof(Shared) + 1024 == SHARED_BYTES, "flash.py must mirror Shared");
 
 // blockIdx.z picks `rows` rows of all three. A head's blocks run together, and share its keys in L2.
-extern "C" __global__ void __launch_bounds__(THREADS, 2) flash_patches(
-    const Element* queries, const Element* keys, const Element* values, int stride, int rows, float scale_log2, Element* out) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) flash_patches(
+    const Element* queries, const Element* keys, const Element* values, int rows, float scale_log2, Element* out) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)(memory + (-shared_address(memory) & 1023));
-  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  const int group = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0), member = threadIdx.x % 128;
   const int head = blockIdx.y, first_query = blockIdx.x * 64 * GROUPS, tiles = ceil_div(rows, KEYS);
-  const Offset start = (Offset)blockIdx.z * rows * stride + head * HEAD_DIM;
+  const Offset start = (Offset)blockIdx.z * rows * STRIDE + head * HEAD_DIM;
+  auto rests = [&](int row) { return shared.ring[row / KEYS][1 + EXTRA][row % KEYS]; };
   signal_next_kernel();
-  if (PIECES % 2)
-    for (int i = threadIdx.x; i < STAGES * KEYS; i += THREADS) shared.ring[i / KEYS].rests[i % KEYS][1 ^ i % 8] = shared.ring[i / KEYS].rests[i % KEYS][3 ^ i % 8] = {};
+  if (SUMS_WEIGHTS)
+    for (int i = threadIdx.x; i < STAGES * KEYS; i += THREADS) {
+      const unsigned ones = make_pair(1, 1);
+      rests(i)[1 ^ i % 8] = {ones, ones, ones, ones}, rests(i)[3 ^ i % 8] = {};
+    }
   wait_for_earlier_kernels();
 
   for (int i = threadIdx.x; i < 64 * GROUPS * 2 * SLICES; i += THREADS) {
     const int row = i / (2 * SLICES), piece = i % (2 * SLICES);
     const bool is_real = first_query + row < rows && piece < PIECES;
-    copy_async(&shared.queries[piece / 8][row][piece % 8 ^ row % 8], queries + start + (is_real ? (Offset)(first_query + row) * stride + 8 * piece : 0), is_real);
+    uint4* to = piece < 8 ? &shared.queries[row][piece ^ row % 8] : &rests(row)[piece - 4 ^ row % 8];
+    copy_async(to, queries + start + (is_real ? (Offset)(first_query + row) * STRIDE + 8 * piece : 0), is_real);
   }
-  auto fetch = [&](int tile, Stage& stage) {
-    const Offset first = start + (Offset)tile * KEYS * stride;
+  // The first group fetches keys and the second values, at offsets that the compiler knows.
+  const Element* source = (group ? values : keys) + start;
+  auto fetch = [&](unsigned turn) {
+    const unsigned tile = turn - group, own_row = member / 8;
+    if (group > 1 || tile >= tiles) return;
+    Stage& stage = shared.ring[turn % STAGES];
+    const Element *from = source + (Offset)tile * (KEYS * STRIDE), *first = from + (own_row * STRIDE + member % 8 * 8);
+    auto copy = [&](auto is_real) {
+      auto one = [&](uint4* to, int row, const Element* at) { copy_async(to, is_real(row) ? at : source, is_real(row)); };
 #pragma unroll
-    for (int n = 0; n < COPIES; n++) {
-      const unsigned i = n * THREADS + threadIdx.x, row = i / PIECES, piece = i % PIECES;
-      if (KEYS * PIECES % THREADS && row >= KEYS) break;
-      const bool is_real = tile * KEYS + row < rows;
-      const Offset from = first + (is_real ? row * stride + 8 * piece : 0);
-      copy_async(piece < 8 ? &stage.keys[row][piece ^ row % 8] : &stage.rests[row][piece - 6 ^ row % 8], keys + from, is_real);
-      copy_async(piece < 8 ? &stage.values[row][piece ^ row % 8] : &stage.rests[row][piece - 8 ^ row % 8], values + from, is_real);
-    }
-    commit_copies();
+      for (int row = 0; row < KEYS; row += 16)
+        if (PIECES >= 8 || member % 8 < PIECES) one(&stage[group][own_row][member % 8 ^ own_row % 8] + row * 8, own_row + row, first + row * STRIDE);
+#pragma unroll
+      for (int piece = 8; piece < PIECES; piece++) one(&stage[1 + EXTRA][member][piece - 6 - 2 * group ^ member % 8], member, from + (member * STRIDE + 8 * piece));
+    };
+    if (tile + 1 < tiles) copy([](int) { return true; });
+    else copy([&](int row) { return tile * KEYS + row < rows; });
   };
 
-  // A lane holds two rows, lane / 4 and 8 further, and in each 8 columns the two from 2 * (lane % 4).
-  float scores[KEYS / 8][4] = {}, sums[2 * SLICES][4] = {}, top[2] = {LOWEST, LOWEST}, weight[2] = {0, 0}, fade[2];
-  uint4 weights[KEYS / 16] = {};
-  auto score = [&](int tile, int slot) {
-    await_copies<0>();
-    publish_copies();
-    __syncthreads();
-    const unsigned own = shared_address(shared.queries[0][warp / 4 * 64]), tile_keys = shared_address(shared.ring[slot].keys);
-    pin(scores), pin(sums), pin(weights);
-    begin_products();
-    product_of_rows<false>(scores, own, tile_keys);
+  Turns turns;
+  const unsigned ring = (shared_address(memory) + 1023) / 1024 * 1024, own = ring + sizeof(shared.ring) + 64 * 128 * group;
+  auto stage_of = [&](unsigned turn) { return ring + turn % STAGES * (unsigned)sizeof(Stage); };
+  const unsigned own_rest = stage_of(group / 2) + 2 * PANEL_BYTES + group % 2 * 64 * 128;
+  auto score = [&](unsigned turn) {
+    product_of_rows<false, KEYS>(turns.scores, own, stage_of(turn));
 #pragma unroll
     for (int i = 1; i < SLICES; i++)
-      product_of_rows<true>(scores, i < 4 ? own + 32 * i : own + sizeof(shared.queries[0]), tile_keys + (i < 4 ? 32 * i : 2 * KEYS * 128 + 32));
-    commit_products();
+      product_of_rows<true, KEYS>(turns.scores, i < 4 ? own : own_rest, stage_of(turn), i < 4 ? 32 * i : 64, i < 4 ? 32 * i : 2 * PANEL_BYTES + 32);
   };
-  auto weigh = [&](int slot) {
-    const unsigned tile_values = shared_address(shared.ring[slot].values);
+  auto weigh = [&](unsigned turn) {
 #pragma unroll
-    for (int i = 0; i < KEYS / 16; i++) {
-      product_from_registers<HEAD_DIM < 64 ? 16 : 64>(sums, weights[i], tile_values, 16 * 128 * i);
-      if constexpr (EXTRA) product_from_registers<16>(sums + 8, weights[i], tile_values, (KEYS + 16 * i) * 128);
-    }
-    commit_products();
+    for (int i = 0; i < KEYS / 16; i++) product_from_registers<16 * SLICES>(turns.sums, turns.weights[i], stage_of(turn), PANEL_BYTES + 16 * 128 * i, PANEL_BYTES);
   };
-  auto soften = [&](int tile) {
-    pin(scores);
-    if (const int seen = rows - tile * KEYS - lane % 4 * 2; tile == tiles - 1)
-#pragma unroll
-      for (int i = 0; i < KEYS / 2; i++)
-        if (i / 4 * 8 + i % 2 >= seen) scores[i / 4][i % 4] = __uint_as_float(0xff800000);
-#pragma unroll
-    for (int r = 0; r < 2; r++) {
-      float largest = LOWEST;
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) largest = fmaxf(largest, scores[i / 2][2 * r + i % 2]);
-      const float new_top = fmaxf(top[r], across_lanes<1, 4>(largest, Max()) * scale_log2);
-      fade[r] = fast_exp2(top[r] - new_top), top[r] = new_top, weight[r] *= fade[r];
-#pragma unroll
-      for (int i = 0; i < KEYS / 4; i++) {
-        float& score = scores[i / 2][2 * r + i % 2];
-        weight[r] += score = fast_exp2(score * scale_log2 - new_top);
-      }
-    }
-    pin(scores);
-  };
-  auto hand_over = [&] {  // once the tensor cores have let go of the sums and the weights
-    await_products<0>();
-    pin(sums), pin(weights);
-#pragma unroll
-    for (int i = 0; i < 8 * SLICES; i++) sums[i / 4][i % 4] *= fade[i % 4 / 2];
-#pragma unroll
-    for (int i = 0; i < KEYS / 16; i++) {
-      const float *near = scores[2 * i], *far = scores[2 * i + 1];
-      weights[i] = {make_pair(near[0], near[1]), make_pair(near[2], near[3]), make_pair(far[0], far[1]), make_pair(far[2], far[3])};
-    }
-  };
-
-  fetch(0, shared.ring[0]);
-  score(0, 0);
-  if (tiles > 1) fetch(1, shared.ring[1]);
-  await_products<0>();
-  soften(0), hand_over();
-  int slot = 0;
-#pragma unroll 1
-  for (int tile = 1; tile < tiles; tile++) {
-    const int before = slot;
-    slot = slot + 1 == STAGES ? 0 : slot + 1;
-    score(tile, slot), weigh(before);
-    if (tile + 1 < tiles) fetch(tile + 1, shared.ring[slot + 1 == STAGES ? 0 : slot + 1]);
-    await_products<1>();
-    soften(tile), hand_over();
-  }
-  pin(sums), pin(weights);
-  begin_products();
-  weigh(slot);
-  await_products<0>();
-  pin(sums);
-
-#pragma unroll
-  for (int r = 0; r < 2; r++) {
-    const int row = first_query + warp * 16 + lane / 4 + 8 * r;
-    const float inverse = __fdividef(1, across_lanes<1, 4>(weight[r], Sum()));
-    unsigned* to = (unsigned*)(out + (((Offset)blockIdx.z * rows + row) * HEADS + head) * HEAD_DIM) + lane % 4;
-#pragma unroll
-    for (int i = 0; i < PIECES; i++)
-      if (row < rows) to[4 * i] = make_pair(sums[i][2 * r] * inverse, sums[i][2 * r + 1] * inverse);
-  }
+  turns.run(group, tiles, scale_log2, fetch, score, weigh, [&](int tile) { return rows - tile * KEYS; }, 0);
+  turns.store(out + (((Offset)blockIdx.z * rows + first_query) * HEADS + head) * HEAD_DIM, rows - first_query);
 }

@@ -5,10 +5,10 @@
 //
 // Constants, beside those of epilogue.cuh and stage.cuh: ROWS, the most rows of x; STAGES, the rings' depth.
 #include <hopper.cuh>
-#include <mailboxes.cuh>
 #include <ring.cuh>
+#include <wide_sums.cuh>
 
-constexpr int EIGHTS = ROWS / 8, PANELS = STEP_COLUMNS / 64, BUFFERS = STAGES + 1;
+constexpr int PANELS = STEP_COLUMNS / 64, BUFFERS = STAGES + 1;
 typedef uint4 Patch[8][8];  // 8 rows of 64 columns, laid out as hopper.cuh says
 
 struct Shared {
@@ -123,41 +123,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) linear_wide(
     for (unsigned turn = 0; turn < PART_STEPS && Place::of(0, round, turn).has_columns(); turn++, count++) {
       __syncthreads();  // this step of x is whole, and the last one's buffer is free
       multiply(sums, fragment, shared_address(shared.x[count % BUFFERS]), [&] { fetch_x(count + STAGES), reader.refill(); });
+      if (SPLITS > 1 && turn == max(PART_STEPS - STAGES, 0) && tile_of(round, warp) < TILES)  // or a poll would wait for memory
+        prefetch(mailboxes + (tile_of(round, warp) * SPLITS + blockIdx.x % SPLITS) * (EIGHTS * 32), EIGHTS * 512);
       fragment = prepare(count + 1);
       await_products();
       pin(sums);
     }
-
-    const unsigned tile = tile_of(round, warp);
-    // A lane has two rows of each eight. All that a few of them need is loaded before any is stored.
-    auto finish = [&]<int COUNT>(Output (&outputs)[COUNT], int first_eight, auto sums_of) {
-#pragma unroll
-      for (int i = 0; i < COUNT; i++) {
-        outputs[i] = output_at(tile, ((first_eight + i / 2) * 8 + lane % 4 * 2 + i % 2) * 8 + lane / 4, rows);
-        if (outputs[i].live) outputs[i].load((const float*)scales, bias, (const Element*)out, table, slots);
-      }
-#pragma unroll
-      for (int i = 0; i < COUNT; i += 2) {
-        const float4 sum = sums_of(first_eight + i / 2);
-        if (outputs[i].live) outputs[i].store({sum.x / GAIN, sum.z / GAIN}, out, cache);
-        if (outputs[i + 1].live) outputs[i + 1].store({sum.y / GAIN, sum.w / GAIN}, out, cache);
-      }
-    };
-    auto own = [&](int eight) { return float4{sums[eight][0], sums[eight][1], sums[eight][2], sums[eight][3]}; };
-    if (SPLITS == 1) {
-      Output outputs[4];
-#pragma unroll
-      for (int eight = 0; eight < EIGHTS; eight += 2) finish(outputs, eight, own);
-    } else if (tile < TILES) {  // there is one round, and the team's blocks take a tile's eights in turn
-      float4* boxes = mailboxes + tile * (EIGHTS * SPLITS * 32) + lane;
-#pragma unroll
-      for (int eight = 0; eight < EIGHTS; eight++)
-        if (8 * eight < rows) post(boxes + (eight * SPLITS + blockIdx.x % SPLITS) * 32, own(eight));
-#pragma unroll 1
-      for (int eight = (blockIdx.x + warp) % SPLITS; 8 * eight < rows; eight += SPLITS) {
-        Output outputs[2];
-        finish(outputs, eight, [&](int) { return gather<SPLITS, 32>(boxes + eight * SPLITS * 32); });
-      }
-    }
+    finish_tile(tile_of(round, warp), sums, GAIN, rows, {scales, bias, out, mailboxes, table, slots, cache});
   }
 }

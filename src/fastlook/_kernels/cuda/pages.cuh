@@ -24,10 +24,10 @@ INLINE void fetch(Page& to, const uint4* from, bool wanted, int filled) {
 #pragma unroll
     for (int i = 0; i < ceil_div(PIECES, 2); i++) {
       const unsigned row = 32 % PIECES ? (i * 32 + lane) / PIECES : i * (32 / PIECES) + lane / PIECES;
-      if (PIECES % 2 == 0 || row < PAGE_SIZE) copy_async(&to.rows[0][0] + i * 32 + lane + row, from + lane + i * 32, (int)row < filled);
+      if (PIECES % 2 == 0 || row < PAGE_SIZE) copy_from_run(&to.rows[0][0] + i * 32 + lane + row, from + lane + i * 32, (int)row < filled);
     }
 #if FP8_CACHE
-    if (lane < 4) copy_async(to.scales + 4 * lane, from + PAGE_SIZE * PIECES + lane, true);
+    if (lane < 4) copy_from_run(to.scales + 4 * lane, from + PAGE_SIZE * PIECES + lane, true);
 #endif
   }
   commit_copies();

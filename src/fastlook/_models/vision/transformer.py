@@ -98,8 +98,10 @@ class Block:
 
     def _mlp(self, hidden: Tensor) -> Tensor:
         ops, config = self.ops, self.config
-        inner = ops.matmul(self.mlp_norm(hidden), self.up)
-        inner = (ops.gate if config.gated else ops.activate)(inner, config.activation)
+        if config.gated:
+            inner = ops.gate(ops.matmul(self.mlp_norm(hidden), self.up), config.activation)
+        else:
+            inner = ops.matmul_and_activate(self.mlp_norm(hidden), self.up, config.activation)
         return ops.linear(inner, self.down, LinearSpec(residual=hidden))
 
 
