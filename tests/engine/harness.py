@@ -19,7 +19,10 @@ tokenizer = functools.cache(tiny_tokenizer)
 def load(family="llava", *, runs_ahead=False, checkpoint=None, plan=None, **options):
     """`checkpoint` and `plan` change fields of the Checkpoint and the MemoryPlan."""
     planner = memory.plan_memory
-    plan = {name: (value,) if name.endswith("_pages") else value for name, value in (plan or {}).items()}
+    plan = {
+        name: (value,) if name.endswith("_pages") and isinstance(value, int) else value
+        for name, value in (plan or {}).items()
+    }
     with mock.patch.object(memory, "plan_memory", lambda *a, **k: replace(planner(*a, **k), **plan)):
         changed = replace(opened(family), **checkpoint or {})
         model = load_checkpoint(changed, device="cpu", **{"dtype": "float32", **options})

@@ -5,7 +5,7 @@ import torch
 
 from fastlook._checkpoint.loader import open_checkpoint
 from fastlook._runtime import memory
-from tests.engine.harness import load, paused
+from tests.engine.harness import load, paused, together
 from tests.support.checkpoints import save_checkpoint
 from tests.support.oracle import random_image, reference_logits
 from tests.support.tracing import trace_logits
@@ -69,3 +69,19 @@ def test_a_sliding_layer_frees_the_pages_behind_its_window(full_layers, runs_ahe
         assert model.stats().cached_tokens > 500
         assert (trace_logits(model, prompt, forced=forced) - expected).abs().max() < 1e-3
         assert model._runner.cache.pages[-1] <= 8 and not model.stats().preemptions
+
+
+@pytest.mark.parametrize("max_memory", [None, "1GiB"])
+def test_unpacked_weights_come_with_a_crowd_and_only_from_spare_memory(max_memory, monkeypatch):
+    rooms, prompts = [], [{"prompt": f"{n} " * 150, "max_tokens": 2} for n in range(9)]
+    with load("llama", max_memory=max_memory, context=1024, chunk_rows=4096) as model:
+        monkeypatch.setattr(model._runner.ops, "keep_unpacked", lambda _, room: rooms.append(room) or room)
+        monkeypatch.setattr(memory, "spare_bytes", lambda _: 1000)
+        together(model, prompts[:2])
+        assert not rooms
+        for _ in range(2):
+            model.clear_caches()
+            together(model, prompts)
+        assert rooms == ([] if max_memory else [1000, 0, 1000])
+        together(model, [{"prompt": "abc"[n % 3] * n, "max_tokens": 30} for n in range(500, 900, 20)])
+        assert rooms[3:] == ([] if max_memory else [0])  # the growing cache has taken their room

@@ -1,8 +1,13 @@
 """New pictures never stall running answers."""
 
+from unittest.mock import Mock
+
 import pytest
+import torch
 
 from fastlook import GenerationError
+from fastlook._ops.reference import Ops
+from fastlook._runtime.media_encoder import MediaEncoder
 from tests.engine.harness import ENDLESS, alone, answer_of, begin_together, load, paused, together, tokens_of
 from tests.support.oracle import random_image
 
@@ -81,3 +86,14 @@ def test_a_picture_that_fails_takes_no_other_with_it(monkeypatch):
         with pytest.raises(GenerationError, match="ZeroDivisionError"):
             answer_of(bad)
         assert tokens_of(map(answer_of, good)) == expected
+
+
+def test_work_that_adds_up_to_the_budget_ends_in_that_step():
+    def encode(images):
+        yield from [0.1] * 3  # a little over 0.3
+        return [torch.zeros(1, 1, 8)]
+
+    encoder = MediaEncoder(encode, Ops(torch.device("cpu"), torch.float32), 1, 8, Mock(feature_bytes=0))
+    sequence = Mock(features={})
+    encoder.advance([(sequence, Mock(key=b"a", plan=Mock(tokens=1)))], 0.3)
+    assert list(sequence.features) == [b"a"]

@@ -104,3 +104,20 @@ def test_what_gemma_cannot_do_is_refused_by_name():
         for kind in ("audio", "input_audio"):
             with pytest.raises(fastlook.InputError, match=r"[Aa]udio"):
                 model.generate([{"role": "user", "content": [{"type": kind, kind: "speech.wav"}]}])
+
+
+def test_states_borrow_what_keys_leave_unused_until_a_long_prompt_needs_it():
+    crowd = [{"prompt": STORY[:n], "max_tokens": 40, "ignore_eos": True} for n in range(10, 18)]
+    long = {"prompt": STORY * 20, "max_tokens": 2, "ignore_eos": True}
+    with load("qwen3_5", context=4096) as model:
+        expected, length = tokens_of(together(model, [*crowd, long])), model.generate(**long).prompt_tokens
+        assert [reach.sparse for reach in model._runner.decoder.config.reaches] == [True, False]
+    shares = 11, length // 16 + 2
+    with load("qwen3_5", context=length + 2, plan={"first_pages": (11, 2), "max_pages": shares}) as model:
+        cache = model._runner.cache
+        cache.page_bytes = [1, 1]  # at a tiny model's widths a page of keys is worth little
+        cache._most_bytes = sum(shares)
+        assert tokens_of(together(model, crowd)) == expected[:-1]
+        assert cache.pages[0] > 2 * len(crowd) and sum(cache.pages) <= sum(shares)
+        assert model.generate(**long).token_ids == expected[-1]
+        assert cache.pages[0] == shares[0]

@@ -8,6 +8,7 @@ from itertools import islice
 import pytest
 import torch
 
+from fastlook import _process
 from fastlook._bench.presets import PRESETS
 from fastlook._bench.workload import photos
 from fastlook._engine.drafters import NgramDrafter
@@ -64,7 +65,7 @@ def judge_of(preset="llava-next-7b", quantize=None):
     return Judge(preset, quantize)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def model():
     judge = judge_of()
     with judge.load(max_memory="24GiB") as model:
@@ -192,6 +193,20 @@ def test_quantized_logits(quantize):
         assert judge.passes(trace_logits(model, judge.question, [judge.photo], forced=judge.forced))
 
 
+def test_a_crowd_gets_unpacked_weights_and_the_memory_comes_back():
+    judge = judge_of(quantize="int4")
+    with judge.load(quantize="int4") as model:
+        free = torch.cuda.mem_get_info()[0]
+        beside = [model.stream(f"{n} and", max_tokens=900, ignore_eos=True) for n in range(40)]
+        logits = trace_logits(model, judge.question, [judge.photo], forced=judge.forced)
+        assert logits_error(logits, judge.exact) <= 1.5 * judge.bf16_error
+        assert torch.cuda.mem_get_info()[0] < free - 12 * 2**30
+        for stream in beside:
+            stream.close()
+        model.clear_caches()
+        assert torch.cuda.mem_get_info()[0] > free - 2**29
+
+
 class Looping(NgramDrafter):
     """Knows that the answer is one token over and over, and gets every seventh place wrong."""
 
@@ -228,6 +243,20 @@ def test_other_presets(preset):
         for size in ((31, 639), (500, 333), (1, 1), (1700, 1200)):
             model.generate("And this?", [random_image(*size)], max_tokens=2)
         assert set(model._runner.ops.launcher.modules) == compiled
+
+
+def test_a_server_replays_the_tower_for_a_usual_size(monkeypatch):
+    monkeypatch.setattr(_process, "is_ours", True)
+    judge = judge_of("qwen3-vl-2b")
+    with judge.load() as model:
+        model._ready_to_serve()
+        graphs = len(model._runner._graphs)
+        for photo in islice(photos(), 1, 5):
+            model.generate("And this?", [photo], max_tokens=2)
+        beside = [model.stream(f"{n} and", max_tokens=900, ignore_eos=True) for n in range(100)]
+        logits = trace_logits(model, judge.question, [judge.photo], forced=judge.forced)
+        assert logits_error(logits, judge.exact) <= 1.5 * judge.bf16_error
+        assert len(model._runner._graphs) == graphs + 1 and model.stats().running == len(beside)
 
 
 @pytest.mark.parametrize("preset", ["qwen3.5-9b", "qwen3.6-35b-a3b", "gemma-4-e4b", "gemma-4-26b-a4b"])

@@ -85,18 +85,18 @@ def plan_engine(config: EngineConfig, reserved: int = 0) -> Setup:
     cap = None if config.max_memory is None else memory.parse_size(config.max_memory)
     held = memory.weight_bytes(family, dtype.itemsize, stored) if config.in_place else 0
     allowed, overhead = memory.measure_memory(device, held)
-    reserved += config.head.weight_bytes(dtype.itemsize, _head_scheme(config)) if config.head else 0
-    reserved += adapter_bytes(config.unmerged, family.decoder, dtype.itemsize)
-    allowed, overhead = (
-        min(allowed // (group.sharing if group else 1), cap or allowed),
-        overhead + config.reserved + reserved,
-    )
     ops = (
         config.ops(device, dtype)
         if config.ops
         else choose_ops(
             device, dtype, family.decoder.widths, bool(stored), config.compile, bool(config.kv_dtype)
         )
+    )
+    reserved += config.head.weight_bytes(dtype.itemsize, _head_scheme(config, ops)) if config.head else 0
+    reserved += adapter_bytes(config.unmerged, family.decoder, dtype.itemsize)
+    allowed, overhead = (
+        min(allowed // (group.sharing if group else 1), cap or allowed),
+        overhead + config.reserved + reserved,
     )
     if group:
         all_allowed, overheads, kinds = zip(
@@ -174,7 +174,7 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
             weights, ops, make_quantizer(Scheme("int8"))
         )  # while there is room for temporaries
     if config.head and not rank:
-        own, rounding = replace(weights, source=config.head.source), _head_scheme(config)
+        own, rounding = replace(weights, source=config.head.source), _head_scheme(config, ops)
         config.head.load(
             Loader(own, ops, make_quantizer(rounding) if rounding else None), Loader(weights, ops)
         )
@@ -201,10 +201,11 @@ def _read(setup: Setup, on_block: Callable[[], None]) -> Runner:
     return Runner(family, decoders, encoder, sampler, plan, config.group, drafting, bool(config.adapters))
 
 
-def _head_scheme(config: EngineConfig) -> Scheme | None:
-    """A quantized model's head is quantized too, or it would take most of a cycle."""
-    stored = config.scheme or config.checkpoint.scheme
-    return stored and Scheme("int8" if stored.kind in ("int8", "fp8") else "int4")
+def _head_scheme(config: EngineConfig, ops: Ops) -> Scheme | None:
+    """A head is read once for each draft, and rounding it can change no answer."""
+    if stored := config.scheme or config.checkpoint.scheme:
+        return Scheme("int8" if stored.kind in ("int8", "fp8") else "int4")
+    return Scheme("int8") if ops.rounds_drafters else None
 
 
 def _plan_draft(target: EngineConfig) -> Setup:

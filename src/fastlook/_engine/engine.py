@@ -2,6 +2,7 @@
 
 from collections import Counter
 from contextlib import suppress
+from operator import gt
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -73,6 +74,7 @@ class Engine:
         self.scheduler.forget_prefixes(list(self.runner.plan.first_pages) if shrink else None)
         for pool in self.scheduler.pools:
             self.runner.resize_cache(pool.group, pool.size)
+        self.runner.unpacked.clear()
         if self.runner.media:
             self.runner.media.clear()
         if self.speculator:
@@ -99,6 +101,9 @@ class Engine:
         drafts = self.speculator.propose(self.scheduler.running, self._deliver) if self.speculator else None
         chunks = self.scheduler.schedule(drafts)
         if not chunks and not is_busy and not self.scheduler.running and self._clients:
+            if any(map(gt, self.runner.cache.pages, self.runner.plan.max_pages)):
+                self.clear_caches()  # one group has borrowed what another needs now
+                return True
             self._end(self.scheduler.waiting[0], out_of_memory(self.runner.ops.device))
         try:
             if copies := self.scheduler.take_copies():
@@ -140,7 +145,7 @@ class Engine:
             return False
         budget, rows = self.runner.plan.encoder_budget, self.runner.plan.mixed_rows
         if rows and self.scheduler.is_decoding:
-            budget = min(budget, 3 * rows)
+            budget = min(budget, 6 * rows)
         wanted = self.scheduler.schedule_media(budget)
         self.runner.media.advance(wanted, budget)
         for sequence, _ in wanted:

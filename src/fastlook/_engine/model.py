@@ -90,6 +90,11 @@ class BaseModel:
         assert self._worker.engine
         return self._worker.engine.runner
 
+    def _ready_to_serve(self) -> None:
+        """For a process that is ours: pays now for what would stall the first crowd."""
+        self._worker.call(lambda engine: engine.runner.capture_graphs()).result()
+        gc.freeze()  # otherwise a full collection walks all of torch's objects in the middle of an answer
+
 
 class Model(BaseModel):
     """A loaded model, made by `fastlook.load`. Any number of threads and tasks may use it at once."""

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Self
+from typing import Self, cast
 
 from fastlook._engine.answer import Answer, Piece
 from fastlook._engine.request import Event
@@ -128,6 +128,13 @@ class AsyncStream(_Receiver):
         if piece is None:
             raise StopAsyncIteration
         return piece
+
+    def _take_arrived(self) -> list[Piece]:
+        """The pieces that need no wait."""
+        events = [self._events.get_nowait() for _ in range(self._events.qsize())]
+        if events and not isinstance(events[-1], Piece):
+            self._events.put_nowait(events.pop())  # nothing follows an outcome
+        return cast(list[Piece], events)
 
     async def __aenter__(self) -> Self:
         await self.start()

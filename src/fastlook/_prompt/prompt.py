@@ -26,7 +26,7 @@ class MediaItem:
     def start(self) -> int:
         return self.spans[0].start
 
-    @property
+    @cached_property
     def stop(self) -> int:
         return self.spans[-1].stop
 

@@ -1,7 +1,6 @@
 """The one place that describes a step to the device."""
 
 from collections.abc import Iterable
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -49,17 +48,22 @@ def two_way_spans(sequence: Sequence, start: int, stop: int) -> list[slice]:
 
 def lay_out(chunks: list[Chunk[Sequence]], short_run: int) -> tuple[list[Chunk[Sequence]], list[Run]]:
     """Puts short runs first."""
-    runs = []
-    for sequence, cached, rows, *_ in chunks:
+    ordered, runs, long, row = [], [], [], 0
+    for chunk in chunks:
+        sequence, cached, rows, _, _ = chunk
         spans = sequence.two_way and two_way_spans(sequence, cached, cached + rows)
-        runs.append(
-            Run(0, rows, cached, sequence.table, max(x.stop - x.start for x in spans) if spans else 0)
-        )
-    order = sorted(range(len(runs)), key=lambda at: runs[at].is_long(short_run))
-    firsts = accumulate((runs[at].rows for at in order), initial=0)
-    return [chunks[at] for at in order], [
-        Run(first, *runs[at][1:]) for at, first in zip(order, firsts, strict=False)
-    ]
+        run = Run(row, rows, cached, sequence.table, max(x.stop - x.start for x in spans) if spans else 0)
+        if run.is_long(short_run):
+            long.append((chunk, run))
+        else:
+            ordered.append(chunk)
+            runs.append(run)
+            row += rows
+    for chunk, run in long:
+        ordered.append(chunk)
+        runs.append(run._replace(first_row=row))
+        row += run.rows
+    return ordered, runs
 
 
 def pack(chunks: Iterable[Chunk[Sequence]], rows: int, groups: int, adapted: bool = False) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import math
 from itertools import groupby
-from operator import itemgetter
+from operator import itemgetter, mul
 
 import numpy as np
 import torch
@@ -30,7 +30,8 @@ class Cache:
         self._bytes = [
             math.prod(spec.page_shape) * (spec.dtype or ops.dtype).itemsize for spec in self._specs
         ]
-        self.pages = list(plan.first_pages)
+        self.pages, self.page_bytes = list(plan.first_pages), config.page_bytes(ops.dtype.itemsize)
+        self._most_bytes = sum(map(mul, plan.max_pages, self.page_bytes))
         # Whether a resize changes its addresses.
         self.moves = (
             plan.first_pages == plan.max_pages or ops.copies_caches or not has_virtual_memory(ops.device)
@@ -41,7 +42,7 @@ class Cache:
             if self.moves:
                 self._layers.append(self._allocate(self.pages[group], spec))
             else:
-                self._buffers.append(buffer := VirtualBuffer(plan.max_pages[group] * size, ops.device))
+                self._buffers.append(buffer := VirtualBuffer(self.most_pages(group) * size, ops.device))
                 buffer.resize(self.pages[group] * size)
                 self._layers.append(
                     torch.as_tensor(buffer, device=ops.device)
@@ -56,6 +57,11 @@ class Cache:
     def layers(self) -> list[Tensor]:
         """By block, and then those of a draft head."""
         return [self._layers[index] for index in self._order]
+
+    def most_pages(self, group: int) -> int:
+        """With the other groups as they are."""
+        unused = self._most_bytes - sum(map(mul, self.pages, self.page_bytes))
+        return self.pages[group] + unused // self.page_bytes[group]
 
     def resize(self, group: int, pages: int) -> None:
         """If memory runs out, it stays as it was."""

@@ -35,7 +35,7 @@ class MediaEncoder:
             self.misses += len(missing)
         try:
             spent = 0.0
-            while spent <= budget:
+            while spent < budget + 0.001:  # or rounding would hold back finished features for a step
                 spent += next(self._work)
         except StopIteration as end:
             self._keys = set()

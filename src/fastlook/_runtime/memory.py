@@ -42,7 +42,7 @@ class MemoryPlan:
     encoder_budget: int  # the most patches that are encoded between two steps
     max_running: int
     first_pages: tuple[int, ...]  # by cache group; each starts this large, and grows
-    max_pages: tuple[int, ...]
+    max_pages: tuple[int, ...]  # its share, of which it may lend what it has not taken
     feature_bytes: int
     working_bytes: int  # one step's temporaries and the feature cache
     embedding_on_host: bool  # unless the head shares it
@@ -145,7 +145,7 @@ def _mixed_rows(config: DecoderConfig, chunk_rows: int) -> int | None:
 
     Where a step must unpack the weights or read every expert, long ones are worth more.
     """
-    rows = max(_MIXED_STEP_PRODUCTS // sum(map(math.prod, config.matrices)), 768)
+    rows = max(_MIXED_STEP_PRODUCTS // sum(map(math.prod, config.matrices)) // 256 * 256, 768)
     return None if config.experts or rows >= chunk_rows else rows
 
 
@@ -224,7 +224,7 @@ def plan_memory(
         context=context,
         chunk_rows=chunk_rows,
         mixed_rows=None if on_cpu or scheme else _mixed_rows(family.decoder, chunk_rows),
-        encoder_budget=_CPU_ENCODER_BUDGET if on_cpu else 2 * chunk_rows,
+        encoder_budget=_CPU_ENCODER_BUDGET if on_cpu else 3 * chunk_rows,
         max_running=max_running,
         first_pages=tuple(first_pages),
         max_pages=tuple(max_pages),

@@ -24,6 +24,7 @@ from fastlook._runtime.head_runner import HeadRunner, Tapped
 from fastlook._runtime.media_encoder import MediaEncoder
 from fastlook._runtime.sampler import Sampler, StepOutput
 from fastlook._runtime.sequence import Sequence
+from fastlook._runtime.unpacked import UnpackedWeights
 from fastlook._scheduling.scheduler import Chunk, PageCopy
 
 GRAPH_ROWS = (1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
@@ -69,6 +70,7 @@ class Runner:
         self.head = HeadRunner(head, self.decoder, self.cache, self._replay) if head else None
         self._tapped: Tapped | None = None
         self._sampled = [torch.zeros(1, dtype=torch.int32, device=ops.device)]  # `StepOutput.on_device`
+        self.unpacked = UnpackedWeights(self.decoder, plan)
         self._retry_at = {False: 0.0, True: 0.0}  # by whether the growth is needed
 
     def warm_up(self) -> None:
@@ -98,6 +100,8 @@ class Runner:
                 sequences.append(sequence)
                 last_rows.append(run.first_row + run.rows - back)
 
+        if runs[-1].rows > GRAPH_ROWS[-1] and not self.group:
+            self.unpacked.before_prompt(len(chunks))
         deep = (placed.rows, placed.features[1:]) if placed and len(placed.features) > 1 else ()
         read, adapted = readings.due(chunks, runs), any(chunk.sequence.adapter for chunk in chunks)
         shape = self._shape(
@@ -158,15 +162,22 @@ class Runner:
         self._on_every_rank("_copy_pages", copies)
 
     def grow_cache(self, group: int, wanted: int, needed: bool) -> int:
-        """At least doubles, within the plan. For idle prefixes it takes only memory that is to spare."""
-        size, most = self.cache.pages[group], self.plan.max_pages[group]
+        """Doubles within its share, and then borrows what other groups have not taken of theirs.
+
+        For idle prefixes it borrows nothing, and takes only memory that is to spare.
+        """
+        size, share = self.cache.pages[group], self.plan.max_pages[group]
+        most = self.cache.most_pages(group) if needed else min(self.cache.most_pages(group), share)
         if size < most and time.monotonic() >= self._retry_at[needed] and (needed or self.keeps_prefixes):
             if not needed:
-                page = self.decoder.config.page_bytes(self.ops.dtype.itemsize)[group]
-                most = min(most, size + memory.spare_bytes(self.ops.device) // page)
+                most = min(most, size + memory.spare_bytes(self.ops.device) // self.cache.page_bytes[group])
             try:
                 if most > size:
-                    self.resize_cache(group, min(max(wanted, 2 * size), most))
+                    usual = min(2 * size, share) if wanted <= share else size + size // 8
+                    pages = min(max(wanted, usual), most)
+                    if needed:
+                        self.unpacked.make_room((pages - size) * self.cache.page_bytes[group])
+                    self.resize_cache(group, pages)
             except Exception as error:  # another program has taken what the plan counted on
                 if not memory.is_out_of_memory(error):
                     raise
@@ -188,6 +199,11 @@ class Runner:
                 self.group.send("resize_cache", group, pages)
         if self.cache.moves:
             memory.reserve_working_memory(self.ops.device, self.plan.working_bytes)
+
+    def capture_graphs(self) -> None:
+        """Those that would be captured on first use, when each stalls every stream."""
+        if self._graphs is not None and not self._graphs.frozen:
+            self._meet_graphs()
 
     def follow(self) -> None:
         """Does what rank 0 asks, until it is closed."""

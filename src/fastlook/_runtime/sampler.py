@@ -16,6 +16,7 @@ from fastlook._ops.types import NO_DRAFT
 from fastlook._runtime.sequence import Sequence
 
 _WORD64 = 2**64 - 1
+_GREEDY = 0.0, 1.0, 0.0, 0, 0, 0
 
 
 class Scores(NamedTuple):
@@ -140,6 +141,8 @@ def draw_settings(places: list[tuple[Sequence, int]]) -> np.ndarray:
     """For tokens that come so many after a sequence's next one."""
     values = [
         (s.temperature, s.top_p, s.min_p, s.top_k, *_noise_key(s.seed, sequence.generated + ahead))
+        if s.temperature > 0
+        else _GREEDY
         for sequence, ahead in places
         for s in (sequence.sampling,)
     ]

@@ -144,12 +144,13 @@ class Scheduler(Generic[S]):
             is_waiting = sequence.table < 0
             start = self._find_hit(sequence)[2] if is_waiting else sequence.computed
             for item in self._media_from(sequence, start):
-                ahead += is_waiting * item.cost
-                if item.key not in sequence.features:
-                    spent += item.cost
-                    if chosen and spent > budget:
-                        return chosen
-                    chosen.append((sequence, item))
+                if item.key in sequence.features:
+                    ahead += is_waiting * item.cost
+                    continue
+                spent += item.cost
+                if chosen and spent > budget:
+                    return chosen
+                chosen.append((sequence, item))
             if ahead >= budget:
                 break
         return chosen
@@ -168,7 +169,18 @@ class Scheduler(Generic[S]):
         ):
             sequence = self.running[index]
             index += 1
-            if sequence.length >= sequence.limit or not self._is_encoded(sequence, sequence.computed):
+            length = sequence.length
+            if length >= sequence.limit or not self._is_encoded(sequence, sequence.computed):
+                continue
+            if (
+                length == sequence.computed + 1
+                and not (drafts or self._lookahead)
+                and length % self._page_size > 1
+            ):
+                chunks.append(
+                    self._advance(sequence, length, [])
+                )  # the usual case: one row, on a page that it has
+                budget -= 1
                 continue
             most = max(budget - (len(self.running) - index), 1)  # younger answers keep a row each
             draft = drafts.get(sequence, []) if drafts and sequence.length == sequence.computed + 1 else []
@@ -271,9 +283,8 @@ class Scheduler(Generic[S]):
             first = self._first_page(pool, len(found))
             sequence.pages.append([0] * first + [prefix.pages[pool.group] for prefix in found[first:]])
             pool.hold(sequence.pages[-1][first:])
-        # A spare page for each running sequence keeps a newcomer from being preempted at once.
         short = self._pages_short(sequence, min(sequence.length, sequence.computed + self._chunk_rows), 0)
-        if not all(pool.can_supply(sum(wanted) + len(self.running)) for pool, wanted in short):
+        if not all(pool.can_supply(sum(wanted) + self._spare_pages(pool)) for pool, wanted in short):
             self._drop_pages(sequence)
             return False
         for group, source in list(tail.pages.items()) if tail else ():
@@ -285,6 +296,10 @@ class Scheduler(Generic[S]):
         sequence.table, sequence.follows = self._free_tables.pop(), None
         self.running.append(self.waiting.popleft())
         return True
+
+    def _spare_pages(self, pool: PagePool) -> int:
+        """They keep a newcomer from being preempted at once. States come back as fast as they go."""
+        return -(-len(self.running) // 4) if pool.sparse else len(self.running)
 
     def _publish(self, sequence: S) -> None:
         """Offers its full pages, and lets go of those that leave a window. Nothing rolls back past these."""

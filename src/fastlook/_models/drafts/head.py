@@ -1,5 +1,6 @@
 """What the engine needs to know about a kind of draft head."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -46,10 +47,15 @@ class DraftHead(ABC):
         return tuple(block.mixer.cache for block in self.config.blocks[: self.config.caching_blocks])
 
     def weight_bytes(self, itemsize: int, scheme: Scheme | None) -> int:
-        """With room for its projections, and for an output head."""
+        """With room for its projections, for an output head, and to unpack a matrix."""
         config, width = self.config, self.family.decoder.hidden_size
         head = Scheme("int4").matrix_bytes(config.vocab_size, config.hidden_size)
-        return config.packed_bytes(itemsize, scheme) + head + (len(self.taps) + 2) * width**2 * itemsize
+        unpacked = max(map(math.prod, config.matrices)) if scheme else 0
+        return (
+            config.packed_bytes(itemsize, scheme)
+            + head
+            + ((len(self.taps) + 2) * width**2 + unpacked) * itemsize
+        )
 
     @abstractmethod
     def load(self, loader: Loader, model: Loader) -> None:
