@@ -44,7 +44,7 @@ def _run_here(settings: Settings, report: Report) -> dict[str, Any]:
             serving(model) as server,
         ):
             report.record_model(model.name, model.device, model.dtype, model.context)
-            gc.freeze()  # as `fastlook serve` does
+            model._ready_to_serve()  # as `fastlook serve` does
             try:
                 _measure(server, photos.result(), report)
                 if model.adapters:

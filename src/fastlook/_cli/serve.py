@@ -104,10 +104,11 @@ def serve(
 
                 app = loaded.enter_context(deployed(ray or "local", replicas, loading, settings, voices))
                 name = app.model_name
+                gc.freeze()
             else:
                 model = loaded.enter_context(fastlook.load(**loading))
                 app, name = create_app(model, settings, voices=voices), model.name
-            gc.freeze()  # otherwise a full collection walks all of torch's objects in the middle of an answer
+                model._ready_to_serve()
             url = url_of(listener)
             ready = f"Serving {served_name or name} at {url} (OpenAI base URL: {url}/v1)"
             serve_app(app, lambda: logger.info(ready))

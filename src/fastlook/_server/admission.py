@@ -6,7 +6,7 @@ room for its decoded pictures; then for a place in the engine.
 
 import asyncio
 import heapq
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from itertools import count
 
@@ -18,6 +18,8 @@ from fastlook._server.settings import Settings
 _MOST_WAITING = 8192  # without --max-queue; each is a socket and its buffer
 _MOST_IN_ENGINE = 1024
 _SMALL_BODY = 2**16  # uvicorn has read this much already, so waiting would save nothing
+_MOST_AHEAD, _PACE_S = 6, 0.015  # once so many wait for the engine, later ones are opened so far apart
+_CROWD, _REST_PER_STREAM_S, _LONGEST_REST_S = 40, 0.0003, 0.04
 
 
 class Budget:
@@ -73,8 +75,10 @@ class Budget:
 
 
 class Admission:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, running: Callable[[], int] | None = None) -> None:
+        """`running` counts the answers that an engine in this process is writing."""
         self.places = 0
+        self._running, self._started, self._pace = running, 0, asyncio.Lock()
         self.bodies = Budget(settings.max_queue_bytes // 2)
         self.pixels = Budget(settings.max_queue_bytes // 2)
         self._engine = Budget(settings.max_queue or _MOST_IN_ENGINE)
@@ -92,7 +96,24 @@ class Admission:
                 await self.bodies.take(ticket, reserved)
             size = await connection.read_body(most, self._settings.body_timeout_s)
             self.bodies.correct(ticket, size - reserved)
-            yield
+            if size > _SMALL_BODY:
+                await self._keep_pace()
+            self._started += 1
+            try:
+                yield
+            finally:
+                self._started -= 1
+
+    async def _keep_pace(self) -> None:
+        """Opening a burst of pictures at once would keep the GIL from the engine, and leave the GPU idle."""
+        async with self._pace:
+            if self._running and self._started - self._running() >= _MOST_AHEAD:
+                await asyncio.sleep(_PACE_S)
+
+    @property
+    def rest_s(self) -> float:
+        """Between a stream's writes. Each holds the GIL, so in a crowd several tokens share one."""
+        return min(self._started * _REST_PER_STREAM_S, _LONGEST_REST_S) if self._started > _CROWD else 0
 
     @contextmanager
     def answers(self, number: int) -> Iterator[None]:

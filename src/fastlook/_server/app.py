@@ -44,7 +44,7 @@ def create_app(
     settings = settings or Settings()
     if settings.defaults:  # a bad one must stop the start, rather than every request
         model.stream("Hello", **settings.defaults).close()
-    admission = Admission(settings)
+    admission = Admission(settings, lambda: model.stats().running)
     fetcher = (fetcher or ImageFetcher()) if settings.allow_image_urls else None
     attachments = AttachmentLoader(model, admission.pixels, fetcher, settings.max_body_bytes)
     served = Served(model, settings, admission, attachments, Metrics(model, admission))

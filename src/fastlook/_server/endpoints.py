@@ -153,7 +153,7 @@ class CompletionEndpoint(Endpoint):
                     return await run_together(map(finish, streams))
                 await connection.start_events()
                 return await run_together(
-                    _relay(stream, index, completion.writer, connection)
+                    _relay(stream, index, completion.writer, connection, self.served.admission)
                     for index, stream in enumerate(streams)
                 )
 
@@ -196,10 +196,15 @@ async def finish(stream: "AsyncStream") -> "Answer":
     return stream.answer
 
 
-async def _relay(stream: "AsyncStream", index: int, writer: Writer, connection: Connection) -> "Answer":
+async def _relay(
+    stream: "AsyncStream", index: int, writer: Writer, connection: Connection, admission: Admission
+) -> "Answer":
     await connection.send_events(writer.opening(index))
     async for piece in stream:
-        await connection.send_events(writer.piece(index, piece))
+        pieces = piece, *stream._take_arrived()
+        await connection.send_events(b"".join([writer.piece(index, each) for each in pieces]))
+        if rest := admission.rest_s:
+            await asyncio.sleep(rest)
     assert stream.answer
     await connection.send_events(writer.closing(index, stream.answer))
     return stream.answer

@@ -7,9 +7,11 @@ a body that large, so they are lifted out before parsing, and decoded later, a s
 import re
 import secrets
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes
 
+import pybase64
 from pydantic_core import from_json
 
 from fastlook._errors import InputError
@@ -18,7 +20,7 @@ from fastlook._server.errors import ApiError
 
 _MOST_TEXT_BYTES = 8 * 2**20  # some two million tokens
 _MOST_VALUES = 100_000
-_LONGEST_WHOLE = 2**20  # a body whose files are parsed with the rest
+_LONGEST_WHOLE = 2**16  # a body whose files are parsed with the rest
 _SHORTEST_LIFTED = 4096
 _SLICE = 2**17
 _FILE = re.compile(
@@ -58,6 +60,8 @@ class Body:
             if not self._raw[start:comma].rstrip().lower().endswith(b"base64"):
                 return b"".join(self._slices(comma + 1, end))
             start = comma + 1
+        with suppress(ValueError):  # nearly every file is plain, and this decoder lets go of the GIL
+            return pybase64.b64decode(memoryview(self._raw)[start:end], validate=True)
         decoded, held = [], b""
         for text in self._slices(start, end):
             text = held + b"".join(text.split())

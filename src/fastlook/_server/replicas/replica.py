@@ -1,7 +1,6 @@
 """One engine in a Ray Serve replica, with the same routes as a server of its own."""
 
 import asyncio
-import gc
 import logging
 import os
 import socket
@@ -44,7 +43,7 @@ class Replica:
             self._app = create_app(self._model, settings, voices=voices)
         except FastlookError as error:
             raise RuntimeError(FAILURE_MARK + " ".join(str(error).split())) from None
-        gc.freeze()
+        self._model._ready_to_serve()
 
     async def exchange(self, scope: Scope, body: bytes) -> AsyncIterator[tuple[list[Message], Record]]:
         """The ASGI messages of the response. Each trip carries all that are ready, since trips are slow."""
