@@ -9,30 +9,27 @@ import tempfile
 from chart import DOCS, draw_chart
 
 REFERENCE = "--preset llava-next-7b"
-QWENS = ("qwen3-vl-8b", "qwen2.5-vl-7b", "qwen3-vl-2b")
+BRIEF = "--runs 1 --max-tokens 8"
 RACED = ("qwen3-vl-8b", "qwen3.5-9b", "qwen3.6-35b-a3b", "gemma-4-e4b", "gemma-4-26b-a4b")
+OTHERS = ("qwen2.5-vl-7b", "qwen3-vl-2b", "qwen3.5-0.8b", "smolvlm-256m", "higgs-audio-3b")
 CAPPED = "--quantize int4 --max-memory 23GiB"
 # The first run finds the kernel cache empty, and the second finds it full.
 GPU_RUNS = {
-    "bf16-cold": f"{REFERENCE} --runs 1",
-    "bf16": REFERENCE,
-    "int4": f"{REFERENCE} --quantize int4 --context 4096",
+    "bf16-cold": f"{REFERENCE} {BRIEF}",
+    "bf16": f"{REFERENCE} --sampled --schema --requests 256",
+    "bf16-peer": f"{REFERENCE} --runs 1 --peer transformers",
+    "int4": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema",
     "int8": f"{REFERENCE} --quantize int8 --context 4096",
     "fp8": f"{REFERENCE} --quantize fp8 --context 4096",
     "fp16-capped": f"{REFERENCE} --dtype float16 --context 4096 --max-memory 15.5GiB",
-    "bf16-extras": f"{REFERENCE} --sampled --schema --http --requests 256 --peer transformers",
-    "int4-extras": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema --http",
-    "bf16-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights",
-    "int4-from-disk": f"{REFERENCE} --runs 1 --from-disk SCRATCH/weights --quantize int4",
+    "bf16-from-disk": f"{REFERENCE} {BRIEF} --from-disk SCRATCH/weights",
+    "int4-from-disk": f"{REFERENCE} {BRIEF} --from-disk SCRATCH/weights --quantize int4",
     **{name: f"--preset {name} --http" for name in RACED},
-    **{name: f"--preset {name}" for name in (*QWENS[1:], "qwen3.5-0.8b", "smolvlm-256m", "higgs-audio-3b")},
+    **{name: f"--preset {name}" for name in OTHERS},
     **{f"{name}-int4": f"--preset {name} --quantize int4" for name in ("qwen3.5-9b", "gemma-4-e4b")},
     **{f"{name}-int4": f"--preset {name} {CAPPED}" for name in ("qwen3.5-27b", "qwen3.6-35b-a3b")},
     "gemma-4-31b-int4": f"--preset gemma-4-31b {CAPPED} --context 16384",
     "qwen3-vl-8b-nf4": "--preset qwen3-vl-8b --quantize nf4",
-    # transformers decodes these slowly, and only its first token is compared.
-    **{f"{name}-peer": f"--preset {name} --max-tokens 8 --peer transformers-eager" for name in QWENS},
-    "higgs-audio-3b-peer": "--preset higgs-audio-3b --peer transformers-eager",
     "qwen3.5-9b-mtp": "--preset qwen3.5-9b --draft mtp --speculate 3 --runs 1",
     "qwen3.5-9b-int4-mtp": "--preset qwen3.5-9b --quantize int4 --draft mtp --speculate 3 --runs 1",
     "qwen3.6-35b-a3b-mtp": "--preset qwen3.6-35b-a3b --draft mtp --speculate 2 --runs 1",
@@ -45,7 +42,7 @@ GPU_RUNS = {
     "qwen3-vl-2b-pages": "--preset qwen3-vl-2b --load pages",
     "qwen3-vl-2b-fp8-pages": "--preset qwen3-vl-2b --kv-dtype fp8 --load pages",
     "qwen3-vl-8b-video": "--preset qwen3-vl-8b --video --context 32768",
-    "glm-ocr": "--preset glm-ocr --pages 500 --max-tokens 1024 --runs 1",
+    "glm-ocr": "--preset glm-ocr --pages 256 --max-tokens 1024 --runs 1",
 }
 ON_CPU = "--device cpu --peer transformers-eager"
 SMOLVLM = f"--model HuggingFaceTB/SmolVLM-256M-Instruct {ON_CPU} --max-tokens 65"

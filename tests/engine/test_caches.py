@@ -82,6 +82,6 @@ def test_unpacked_weights_come_with_a_crowd_and_only_from_spare_memory(max_memor
         for _ in range(2):
             model.clear_caches()
             together(model, prompts)
-        assert rooms == ([] if max_memory else [1000, 0, 1000])
+        assert rooms == ([] if max_memory else [500, 0, 500])
         together(model, [{"prompt": "abc"[n % 3] * n, "max_tokens": 30} for n in range(500, 900, 20)])
         assert rooms[3:] == ([] if max_memory else [0])  # the growing cache has taken their room

@@ -121,3 +121,14 @@ def test_states_borrow_what_keys_leave_unused_until_a_long_prompt_needs_it():
         assert cache.pages[0] > 2 * len(crowd) and sum(cache.pages) <= sum(shares)
         assert model.generate(**long).token_ids == expected[-1]
         assert cache.pages[0] == shares[0]
+
+
+def test_a_crowd_gets_back_what_long_prompts_have_borrowed():
+    crowd = [{"prompt": STORY[:n], "max_tokens": 60, "ignore_eos": True} for n in range(10, 22)]
+    with load("qwen3_5", context=1024, plan={"first_pages": (11, 66), "max_pages": (60, 80)}) as model:
+        cache = model._runner.cache
+        cache.page_bytes, cache._most_bytes = [1, 1], 140
+        together(model, [{"prompt": f"{n}{STORY * 8}"[:1120], "max_tokens": 30} for n in range(2)])
+        assert cache.pages[1] > 120
+        together(model, crowd)
+        assert cache.pages[0] > 2 * len(crowd) and cache.pages[1] <= 140 - cache.pages[0]

@@ -196,11 +196,11 @@ def test_quantized_logits(quantize):
 def test_a_crowd_gets_unpacked_weights_and_the_memory_comes_back():
     judge = judge_of(quantize="int4")
     with judge.load(quantize="int4") as model:
-        free = torch.cuda.mem_get_info()[0]
+        free, held = torch.cuda.mem_get_info()[0], torch.cuda.memory_allocated()
         beside = [model.stream(f"{n} and", max_tokens=900, ignore_eos=True) for n in range(40)]
         logits = trace_logits(model, judge.question, [judge.photo], forced=judge.forced)
         assert logits_error(logits, judge.exact) <= 1.5 * judge.bf16_error
-        assert torch.cuda.mem_get_info()[0] < free - 12 * 2**30
+        assert torch.cuda.memory_allocated() - held >= model._runner.decoder.config.packed_bytes(2, None)
         for stream in beside:
             stream.close()
         model.clear_caches()

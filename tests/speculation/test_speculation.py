@@ -94,8 +94,8 @@ def test_right_guesses_are_kept_with_penalties_and_grammars(wrong_every, ahead):
 
     with drafted("llava_next", Scripted(guess, ahead), context=256) as model:
         as_on_a_gpu(model, ahead)
-        plan = model._runner.plan
-        model._runner.plan = replace(plan, max_pages=plan.first_pages)  # so that requests compete for pages
+        model._runner.cache.most_pages = lambda group: 0  # so that requests compete for pages
+        model._runner.plan = replace(model._runner.plan, max_pages=model._runner.plan.first_pages)
         answers = model.generate_many(REQUESTS)
         assert model.stats().cache_tokens == 256
     assert essence(answers) == essence(expected)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from contextlib import suppress
-from operator import gt
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
@@ -99,10 +98,11 @@ class Engine:
         """
         is_busy = self._encode() or self._in_flight is not None
         drafts = self.speculator.propose(self.scheduler.running, self._deliver) if self.speculator else None
+        self.scheduler.admits = not self.runner.cache.is_overdrawn  # a loan can be repaid once nothing runs
         chunks = self.scheduler.schedule(drafts)
         if not chunks and not is_busy and not self.scheduler.running and self._clients:
-            if any(map(gt, self.runner.cache.pages, self.runner.plan.max_pages)):
-                self.clear_caches()  # one group has borrowed what another needs now
+            if self.runner.cache.is_overdrawn:
+                self.clear_caches()
                 return True
             self._end(self.scheduler.waiting[0], out_of_memory(self.runner.ops.device))
         try:

@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     mailboxes: int = 0  # of 16 bytes, which must be zero, for blocks to add up their parts
 
 
-def row_buckets(card: Card, kind: Format) -> tuple[int, ...]:
+def row_buckets(card: Card) -> tuple[int, ...]:
     """The most rows of each kernel that a matrix has."""
     return ROW_BUCKETS[:-2] + WIDE_BUCKETS if card.architecture == 90 else ROW_BUCKETS
 
@@ -59,7 +59,7 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
         "BIAS": bias_dims,
     }
     constants |= {"HEADS": fusion.heads, "KV_HEADS": fusion.kv_heads, "HEAD_DIM": fusion.head_dim}
-    buckets = row_buckets(card, matrix.format)
+    buckets = row_buckets(card)
     bucket = next(bucket for bucket in buckets if rows <= bucket)
     problem = Problem(matrix.format, matrix.rows, matrix.columns, matrix.group, bucket, norm)
     if buckets != ROW_BUCKETS and bucket in WIDE_BUCKETS:

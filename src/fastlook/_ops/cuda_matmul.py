@@ -32,6 +32,7 @@ class Matmuls:
         self.most_passes = 2  # over slabs, which take less time than unpacking them
         self.most_padding = 0.1  # of the rows, beyond which cuBLAS and a gate beat one kernel
         self._kept: dict[Matrix, Tensor] = {}
+        self._pass_rows = row_buckets(launcher.card)[-1]
         self._plans: dict[Hashable, Plan] = {}
         self._unpacked = torch.empty(0, dtype=launcher.dtype, device=launcher.device)
         self._mailboxes: list[Tensor] = []  # graphs may still use the smaller ones
@@ -44,14 +45,11 @@ class Matmuls:
     def _most_fused_rows(self, matrix: Matrix) -> int:
         card = self._launcher.card
         if matrix.format != Format.DENSE:
-            return 32 if matrix.format == Format.FP8 else self.most_passes * self._pass_rows(matrix.format)
+            return 32 if matrix.format == Format.FP8 else self.most_passes * self._pass_rows
         if card.architecture != 90:
             return 8
         # With more rows, blocks that must add up their parts lose to cuBLAS.
         return 128 if self.most_passes and matrix.rows >= 88 * card.multiprocessors else 64
-
-    def _pass_rows(self, kind: Format) -> int:
-        return row_buckets(self._launcher.card, kind)[-1]
 
     def few_rows(self, x: Tensor, linear: Linear[Matrix], spec: LinearSpec) -> Tensor:
         """The bias may have a row for each of x."""
@@ -71,7 +69,7 @@ class Matmuls:
         else:
             out = x.new_empty(rows, features)
         rotary = (spec.rotation.table, spec.rotation.slots, spec.rotation.cache) if spec.rotation else ()
-        if rows <= (most := self._pass_rows(linear.weight.format)):
+        if rows <= (most := self._pass_rows):
             self._launch(x, linear, spec.norm, fusion, out, rotary)
             return out
         for part in (slice(first, first + most) for first in range(0, rows, most)):

@@ -31,6 +31,7 @@ class Cache:
             math.prod(spec.page_shape) * (spec.dtype or ops.dtype).itemsize for spec in self._specs
         ]
         self.pages, self.page_bytes = list(plan.first_pages), config.page_bytes(ops.dtype.itemsize)
+        self.claimed = [0] * len(self.pages)  # what each group no longer lends of its share
         self._most_bytes = sum(map(mul, plan.max_pages, self.page_bytes))
         # Whether a resize changes its addresses.
         self.moves = (
@@ -59,9 +60,18 @@ class Cache:
         return [self._layers[index] for index in self._order]
 
     def most_pages(self, group: int) -> int:
-        """With the other groups as they are."""
-        unused = self._most_bytes - sum(map(mul, self.pages, self.page_bytes))
-        return self.pages[group] + unused // self.page_bytes[group]
+        """With the other groups as they are, or at what they have claimed."""
+        own = max(self.pages[group], self.claimed[group])
+        return own + self._unclaimed_bytes // self.page_bytes[group]
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """Whether a group has claimed what another has borrowed."""
+        return self._unclaimed_bytes < 0
+
+    @property
+    def _unclaimed_bytes(self) -> int:
+        return self._most_bytes - sum(map(mul, map(max, self.pages, self.claimed), self.page_bytes))
 
     def resize(self, group: int, pages: int) -> None:
         """If memory runs out, it stays as it was."""

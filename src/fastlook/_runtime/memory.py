@@ -29,6 +29,7 @@ _ALIGNMENT = 256
 # A step reads two pages of states, writes three at most, and may leave snapshots. See `Scheduler._snapshots`.
 _STATE_PAGES, _USUAL_STATE_PAGES = 11, 4
 _CPU_ENCODER_BUDGET = 96  # a block or two of one tile, since a CPU gains nothing from more at once
+_ENCODED_CHUNKS = 3  # a GPU's budget, in patches for each row of a step
 DRAFT_LOOKAHEAD = 32
 _MIXED_STEP_PRODUCTS = 75 * 10**11  # about 25 ms on an H100
 _TOWER_GRAPHS = 512 * MIB  # the most that they hold, over every number of tiles
@@ -101,9 +102,12 @@ class _Needs:
         return sum(map(mul, pages, self.family.decoder.page_bytes(self.itemsize)))
 
     def features(self, chunk_rows: int, context: int) -> int:
-        depth = self.family.vision.depth if self.family.vision else 0
-        tokens = min(3 * context // 2, 10 * chunk_rows)
-        return tokens * self.family.decoder.hidden_size * self.itemsize * min(depth, 2)
+        """Those that are kept for reuse, or the two budgets' worth that may wait for their turn."""
+        if not (vision := self.family.vision):
+            return 0
+        kept = min(3 * context // 2, 10 * chunk_rows) * min(vision.depth, 2)
+        waiting = 2 * _ENCODED_CHUNKS * chunk_rows // vision.token_patches * vision.depth
+        return max(kept, waiting) * self.family.decoder.hidden_size * self.itemsize
 
     def working(self, chunk_rows: int, context: int) -> int:
         config, vision = self.family.decoder, self.family.vision
@@ -224,7 +228,7 @@ def plan_memory(
         context=context,
         chunk_rows=chunk_rows,
         mixed_rows=None if on_cpu or scheme else _mixed_rows(family.decoder, chunk_rows),
-        encoder_budget=_CPU_ENCODER_BUDGET if on_cpu else 3 * chunk_rows,
+        encoder_budget=_CPU_ENCODER_BUDGET if on_cpu else _ENCODED_CHUNKS * chunk_rows,
         max_running=max_running,
         first_pages=tuple(first_pages),
         max_pages=tuple(max_pages),

@@ -168,6 +168,8 @@ class Runner:
         """
         size, share = self.cache.pages[group], self.plan.max_pages[group]
         most = self.cache.most_pages(group) if needed else min(self.cache.most_pages(group), share)
+        if needed and most < min(wanted, share):
+            self.cache.claimed[group] = min(max(wanted, 2 * size, self.cache.claimed[group]), share)
         if size < most and time.monotonic() >= self._retry_at[needed] and (needed or self.keeps_prefixes):
             if not needed:
                 most = min(most, size + memory.spare_bytes(self.ops.device) // self.cache.page_bytes[group])

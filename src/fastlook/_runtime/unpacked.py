@@ -20,7 +20,8 @@ class UnpackedWeights:
         is_capped = self._plan.first_pages == self._plan.max_pages
         if sequences >= _CROWD and not (self._was_tried or is_capped):
             self._was_tried = True
-            self._held = self._ops.keep_unpacked(self._linears, memory.spare_bytes(self._ops.device))
+            room = memory.spare_bytes(self._ops.device) // 2  # the rest is for idle prefixes
+            self._held = self._ops.keep_unpacked(self._linears, room)
 
     def make_room(self, size: int) -> None:
         """Before the cache grows by so many bytes, since it must."""

@@ -85,7 +85,7 @@ class Scheduler(Generic[S]):
         self.pools = pools
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
-        self.preemptions = 0
+        self.preemptions, self.admits = 0, True
         self._roots = defaultdict[int, Prefix](Prefix)  # by adapter
         self._copies: list[PageCopy] = []
         self._page_size = page_size
@@ -268,7 +268,7 @@ class Scheduler(Generic[S]):
         return found, None, full
 
     def _admit(self) -> bool:
-        if not self.waiting or not self._free_tables or len(self.running) == self._running_cap:
+        if not (self.admits and self.waiting and self._free_tables) or len(self.running) == self._running_cap:
             return False
         sequence = self.waiting[0]
         leader, shared = sequence.follows, (sequence.prompt_length - 1) // self._page_size

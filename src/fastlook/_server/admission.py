@@ -78,7 +78,8 @@ class Admission:
     def __init__(self, settings: Settings, running: Callable[[], int] | None = None) -> None:
         """`running` counts the answers that an engine in this process is writing."""
         self.places = 0
-        self._running, self._started, self._pace = running, 0, asyncio.Lock()
+        self._running, self._pace = running, asyncio.Lock()
+        self._started = self._large = 0  # requests past `_keep_pace`, and those of them that hold a file
         self.bodies = Budget(settings.max_queue_bytes // 2)
         self.pixels = Budget(settings.max_queue_bytes // 2)
         self._engine = Budget(settings.max_queue or _MOST_IN_ENGINE)
@@ -96,18 +97,18 @@ class Admission:
                 await self.bodies.take(ticket, reserved)
             size = await connection.read_body(most, self._settings.body_timeout_s)
             self.bodies.correct(ticket, size - reserved)
-            if size > _SMALL_BODY:
+            if is_large := size > _SMALL_BODY:
                 await self._keep_pace()
-            self._started += 1
+            self._started, self._large = self._started + 1, self._large + is_large
             try:
                 yield
             finally:
-                self._started -= 1
+                self._started, self._large = self._started - 1, self._large - is_large
 
     async def _keep_pace(self) -> None:
         """Opening a burst of pictures at once would keep the GIL from the engine, and leave the GPU idle."""
         async with self._pace:
-            if self._running and self._started - self._running() >= _MOST_AHEAD:
+            if self._running and self._large - self._running() >= _MOST_AHEAD:
                 await asyncio.sleep(_PACE_S)
 
     @property
