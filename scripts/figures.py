@@ -42,7 +42,7 @@ GPU_RUNS = {
     "qwen3-vl-2b-pages": "--preset qwen3-vl-2b --load pages",
     "qwen3-vl-2b-fp8-pages": "--preset qwen3-vl-2b --kv-dtype fp8 --load pages",
     "qwen3-vl-8b-video": "--preset qwen3-vl-8b --video --context 32768",
-    "glm-ocr": "--preset glm-ocr --pages 256 --max-tokens 1024 --runs 1",
+    "glm-ocr": "--preset glm-ocr --pages 500 --max-tokens 1024 --runs 1",
 }
 ON_CPU = "--device cpu --peer transformers-eager"
 SMOLVLM = f"--model HuggingFaceTB/SmolVLM-256M-Instruct {ON_CPU} --max-tokens 65"

@@ -204,6 +204,7 @@ def test_a_crowd_gets_unpacked_weights_and_the_memory_comes_back():
         for stream in beside:
             stream.close()
         model.clear_caches()
+        assert torch.cuda.memory_allocated() - held < 2**25  # less than any one matrix
         assert torch.cuda.mem_get_info()[0] > free - 2**29
 
 

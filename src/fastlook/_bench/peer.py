@@ -40,7 +40,8 @@ class Peer(ABC):
         """Returns once that many tokens are on the host."""
 
     def eager(self, tokens: int, runs: int) -> dict[str, float]:
-        return self._measure(tokens, runs, warm_up_tokens=min(tokens, 8))
+        """On a GPU the warm-up meets every length, since cuDNN builds a kernel for each."""
+        return self._measure(tokens, runs, min(tokens, 8) if self._device.type == "cpu" else tokens)
 
     def compiled(self, tokens: int, runs: int) -> dict[str, float]:
         """The warm-up sizes the static cache."""

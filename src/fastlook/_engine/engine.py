@@ -73,9 +73,9 @@ class Engine:
         self.scheduler.forget_prefixes(list(self.runner.plan.first_pages) if shrink else None)
         for pool in self.scheduler.pools:
             self.runner.resize_cache(pool.group, pool.size)
-        self.runner.unpacked.clear()
         if self.runner.media:
             self.runner.media.clear()
+        self.runner.unpacked.clear()
         if self.speculator:
             self.speculator.clear_caches()
 

@@ -37,4 +37,3 @@ class UnpackedWeights:
     def _drop(self) -> None:
         self._held = self._ops.keep_unpacked((), 0)
         memory.release_unused(self._ops.device)
-        memory.reserve_working_memory(self._ops.device, self._plan.working_bytes)
