@@ -172,14 +172,9 @@ class Scheduler(Generic[S]):
             length = sequence.length
             if length >= sequence.limit or not self._is_encoded(sequence, sequence.computed):
                 continue
-            if (
-                length == sequence.computed + 1
-                and not (drafts or self._lookahead)
-                and length % self._page_size > 1
-            ):
-                chunks.append(
-                    self._advance(sequence, length, [])
-                )  # the usual case: one row, on a page that it has
+            is_one_row = length == sequence.computed + 1 and not (drafts or self._lookahead)
+            if is_one_row and length % self._page_size > 1:  # the usual case, which needs no new page
+                chunks.append(self._advance(sequence, length, []))
                 budget -= 1
                 continue
             most = max(budget - (len(self.running) - index), 1)  # younger answers keep a row each
