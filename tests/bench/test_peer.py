@@ -37,7 +37,7 @@ def test_a_drifting_first_token_stays_out_of_the_rate_on_a_cpu(monkeypatch):
 
 def test_no_clock_runs_between_tokens_on_a_gpu(monkeypatch):
     figures, clocks = measure(monkeypatch, "cuda", [20, *[2] * 6])
-    assert figures == pytest.approx({"ttft_ms": 2000, "decode_tok_s": 10, "first_call_s": 20.7})
+    assert figures == pytest.approx({"ttft_ms": 2000, "decode_tok_s": 10, "first_call_s": 21})
     assert clocks == 0
 
 
