@@ -92,10 +92,8 @@ def plan_linear(card: Card, matrix: Matrix, rows: int, fusion: Fusion, norm: boo
 
 def _plan_wide(card: Card, problem: Problem, constants: dict[str, int]) -> Plan:
     tiling = choose_wide_tiling(problem, card)
-    size, name = (
-        tiling.shared_bytes(problem),
-        "linear_dense" if problem.format == Format.DENSE else "linear_wide",
-    )
+    size = tiling.shared_bytes(problem)
+    name = "linear_dense" if problem.format == Format.DENSE else "linear_wide"
     program = Program.of(
         f"{name}.cu",
         **constants,

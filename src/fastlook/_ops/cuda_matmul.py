@@ -21,9 +21,8 @@ from fastlook._kernels.linear import (
 )
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source
+from fastlook._ops.graphs import GRAPH_ROWS
 from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
-
-_MOST_GRAPHED_ROWS = 256  # a graph must not point at what may be dropped
 
 
 class Matmuls:
@@ -159,7 +158,7 @@ class Matmuls:
         # One buffer serves every matrix and every graph. It reaches its size in the warm-up.
         if len(self._unpacked) < matrix.rows * matrix.columns:
             self._unpacked = x.new_empty(matrix.rows * matrix.columns)
-        dense = self._kept.get(matrix) if len(x) > _MOST_GRAPHED_ROWS else None
+        dense = self._kept.get(matrix) if len(x) > GRAPH_ROWS[-1] else None  # a graph would outlive the copy
         dense = unpack(self._launcher, matrix, self._unpacked) if dense is None else dense
         return (x if matrix.order is None else x.index_select(1, matrix.order)), dense
 

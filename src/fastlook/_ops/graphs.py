@@ -12,6 +12,7 @@ from torch import Tensor
 from fastlook._errors import FastlookWarning
 
 R = TypeVar("R")
+GRAPH_ROWS = (1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)  # of a step
 _ATTEMPTS = 3
 _RECENT_CALLS, _USUAL_CALLS, _MOST_USUAL = 8, 3, 3  # so that no mix of keys can keep evicting one another
 

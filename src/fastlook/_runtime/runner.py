@@ -14,7 +14,7 @@ from fastlook import _process
 from fastlook._models.decoder import Decoder, DeepFeatures
 from fastlook._models.drafts.head import DraftHead
 from fastlook._models.family import Encoder, Family, finish
-from fastlook._ops.graphs import GraphPool
+from fastlook._ops.graphs import GRAPH_ROWS, GraphPool
 from fastlook._ops.types import PAGE_SIZE, TOKENS, Run
 from fastlook._parallel.group import Group
 from fastlook._runtime import batch, memory, readings
@@ -27,7 +27,6 @@ from fastlook._runtime.sequence import Sequence
 from fastlook._runtime.unpacked import UnpackedWeights
 from fastlook._scheduling.scheduler import Chunk, PageCopy
 
-GRAPH_ROWS = (1, 2, 3, 4, 5, 8, 16, 24, 32, 40, 48, 64, 96, 128, 160, 192, 224, 256)
 _MOST_ROWS_WITH_HEAD = 8  # a graph of so few rows ends in the logits of them all
 _MAX_GRAPHS = 192
 _RETRY_S = 5  # after the cache could not grow

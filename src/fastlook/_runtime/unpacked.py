@@ -11,14 +11,13 @@ class UnpackedWeights:
     """Like idle prefixes, they change no answer, and go when the cache needs their room."""
 
     def __init__(self, decoder: Decoder, plan: memory.MemoryPlan) -> None:
-        self._ops, self._plan = decoder.ops, plan
+        self._ops, self._is_capped = decoder.ops, plan.first_pages == plan.max_pages
         parts = (part for block in decoder.blocks for part in block.parts if not isinstance(part, Experts))
         self._linears = [linear for part in parts for linear in part.linears]
         self._was_tried, self._held = False, 0
 
     def before_prompt(self, sequences: int) -> None:
-        is_capped = self._plan.first_pages == self._plan.max_pages
-        if sequences >= _CROWD and not (self._was_tried or is_capped):
+        if sequences >= _CROWD and not (self._was_tried or self._is_capped):
             self._was_tried = True
             room = memory.spare_bytes(self._ops.device) // 2  # the rest is for idle prefixes
             self._held = self._ops.keep_unpacked(self._linears, room)
