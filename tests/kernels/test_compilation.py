@@ -14,7 +14,7 @@ from fastlook._kernels import compiler, experts, flash
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.delta import DeltaKernels
 from fastlook._kernels.launcher import Card, Launcher
-from fastlook._kernels.linear import Epilogue, Fusion, _gated_kernel, plan_linear
+from fastlook._kernels.linear import Epilogue, Fusion, box_kernel, plan_linear
 from fastlook._kernels.low_rank import plan_low_rank
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source, _add_normed_kernel, _rotate_kernel, _rows_kernel
@@ -77,7 +77,9 @@ def test_every_source_compiles(card):
             flash._kernel(8, 2, 512, None, False).program,
             flash._kernel(16, 8, 256, 1024, True).program,
         ]
-        programs += [_gated_kernel(14336, 4096, "silu").program]
+        programs += [box_kernel("linear_gated", "silu", WIDTH=14336, K=4096).program]
+        dense = layer._replace(gate_up=experts.Stack(Format.DENSE, 1024, 2048, 0))
+        programs += [experts.plan_experts(card, dense).boxes.program]
         programs += [flash._split_kernels(32, 8, 128, 4096)[0].program]
         assert {program.file for program in programs} == {path.name for path in SOURCES.glob("*.cu")}
     with ThreadPoolExecutor(2) as pool:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fastlook._engine.model import load_checkpoint
+from fastlook._kernels import experts
 from fastlook._ops.cuda import CudaOps
 from fastlook._ops.experts import Mixture, normalized
 from fastlook._ops.reference import Ops
@@ -86,6 +87,7 @@ GPU, ROWS = pytest.mark.gpu, (1, 4, 8, 32, 800)
     [
         (BF16, (3, 2, 784, 528), None, (528, None), "qwen", (1, 5)),  # rings wrap, and rows end inside a step
         (BF16, (3, 2, 272, 48), INT4, (48, INT4), "qwen", (2, 40)),  # an expert has several jobs
+        (FP16, (2, 1, 80, 48), None, (48, None), "gemma", (140,)),  # also in 16 bits, where jobs are longer
         (FP16, (40, 3, 144, 32), FP8, None, "gemma", (1, 7, 17)),
         (FP16, (4, 2, 144, 32), INT8, (16, None), "unnormalized", (1, 7)),
         (BF16, (4, 2, 256, 32), "fp8 blocks", (32, "fp8 blocks"), "qwen", (1, 7)),
@@ -109,19 +111,28 @@ def test_experts_match_the_reference(fast_ops, dtype, sizes, kind, shared, style
         check(ops, fast, plain, rows)
 
 
-@pytest.mark.parametrize("rows", [2, 9])
-def test_a_row_that_is_not_finite_spoils_no_other(fast_ops, rows):
+def test_16_bit_experts_as_other_cards_than_hopper_run_them(fast_ops, monkeypatch):
+    plan = experts.plan_experts
+    monkeypatch.setattr(
+        experts, "plan_experts", lambda card, layer: plan(card._replace(architecture=80), layer)
+    )
+    ops = fast_ops(BF16)
+    check(ops, *mixtures(ops, 3, 2, 784, 528, None, (528, None)), 5)
+
+
+@pytest.mark.parametrize(("rows", "kind"), [(2, INT4), (9, INT4), (9, None)])
+def test_a_row_that_is_not_finite_spoils_no_other(fast_ops, rows, kind):
     """Padding rows may hold anything."""
     ops = fast_ops(BF16)
-    fast, _ = mixtures(ops, 3, 2, 272, 48, INT4, (48, INT4))
+    fast, _ = mixtures(ops, 3, 2, 272, 48, kind, (48, kind))
     x = torch.randn(rows, 272, device=ops.device).to(BF16)
     norm, spoilt = Norm(torch.ones_like(x[0]), 1e-6), x.clone()
     spoilt[0] = -torch.nan
     assert torch.equal(ops.experts(spoilt, fast, norm, spoilt)[1:], ops.experts(x, fast, norm, x)[1:])
 
 
-@pytest.mark.parametrize("quantize", [None, "int4"])
-def test_the_warm_up_compiles_every_program(quantize):
+@pytest.mark.parametrize(("quantize", "programs"), [(None, 5), ("int4", 6)])
+def test_the_warm_up_compiles_every_program(quantize, programs):
     ops = CudaOps(torch.device("cpu"), BF16, launcher := Listing())
     options = {"device": "cpu", "dtype": BF16, "ops": lambda *_: ops, "quantize": quantize}
     with load_checkpoint(opened("qwen3_moe"), **options) as model:
@@ -130,5 +141,5 @@ def test_the_warm_up_compiles_every_program(quantize):
         for rows in (1, 3, 5, 8, 24, 300):
             x = torch.zeros(rows, 128, dtype=BF16)
             block.ffn(ops, x, block.norms[1], x)
-    assert len(launcher.launched) == 6
+    assert len(launcher.launched) == programs
     assert launcher.launched <= launcher.modules.keys()

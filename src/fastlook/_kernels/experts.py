@@ -1,10 +1,11 @@
-"""Plans the kernels of a mixture of experts: routing.cu, expert_rows.cu and expert_groups.cu."""
+"""Plans the kernels of a mixture of experts: routing.cu and the three expert_*.cu."""
 
 from enum import IntEnum
 from typing import NamedTuple
 
 from fastlook._kernels.compiler import Program
 from fastlook._kernels.launcher import Card, Kernel
+from fastlook._kernels.linear import box_kernel
 from fastlook._kernels.packing import Format
 from fastlook._kernels.rowwise import ACTIVATIONS
 
@@ -12,6 +13,7 @@ MOST_TOP = 31  # a warp holds a row's slots
 ROUTING_THREADS, ROUTER_FEATURES = 256, 4
 _RESERVED_PER_BLOCK = 1024
 _MOST_ROWS = 4  # for expert_rows.cu, which reads an expert again for each row that uses it
+_BOX_ROWS = 128
 # Measured on an H100. A card with less shared memory gets fewer stages.
 _UP_WARPS, _UP_STAGES, _DOWN_STAGES = 8, 2, 3
 _GROUP_WARPS, _GROUP_STAGES, _GROUP_BLOCKS = 8, 4, 2
@@ -62,7 +64,8 @@ class Plan(NamedTuple):
     group: Kernel
     combine: Kernel
     rows: tuple[Kernel, ...]  # gate and up, then down
-    groups: tuple[Kernel, ...]
+    groups: tuple[Kernel, ...]  # the same for more rows,
+    boxes: Kernel | None  # unless this does both
     most_rows: int
     job_rows: int
 
@@ -71,7 +74,8 @@ def plan_experts(card: Card, layer: Layer) -> Plan:
     room = card.shared_bytes - _RESERVED_PER_BLOCK
     is_roomy = card.shared_bytes > 128 * 1024
     widest = max(layer.gate_up.format.step_columns, layer.down.format.step_columns)
-    job_rows = min(64, (8192 if is_roomy else 4096) // widest)
+    has_boxes = card.architecture == 90 and layer.gate_up.format == layer.down.format == Format.DENSE
+    job_rows = _BOX_ROWS if has_boxes else min(64, (8192 if is_roomy else 4096) // widest)
     routing = {"EXPERTS": layer.count, "TOP": layer.top, "RENORMALIZE": layer.renormalize}
     routing |= {"SHARED": layer.shared, "LOGITS": layer.logits}
 
@@ -103,6 +107,7 @@ def plan_experts(card: Card, layer: Layer) -> Plan:
         more = {"STAGES": stages, "JOB_ROWS": job_rows}
         return kernel("expert_groups", down, _GROUP_WARPS, size, _GROUP_BLOCKS, **more)
 
+    sizes = {"HIDDEN": layer.down.rows, "WIDTH": layer.down.columns}
     small = Program.of("routing.cu", **routing, HIDDEN=layer.down.rows, JOB_ROWS=job_rows)
     rows = for_rows(layer.gate_up, False), for_rows(layer.down, True)
     return Plan(
@@ -111,7 +116,8 @@ def plan_experts(card: Card, layer: Layer) -> Plan:
         Kernel(small, "group_pairs", 1024),
         Kernel(small, "combine", ROUTING_THREADS),
         rows,
-        (for_groups(layer.gate_up, False), for_groups(layer.down, True)),
+        () if has_boxes else (for_groups(layer.gate_up, False), for_groups(layer.down, True)),
+        box_kernel("expert_boxes", layer.activation, **routing, **sizes) if has_boxes else None,
         _MOST_ROWS if max(each.shared_bytes for each in rows) <= room else 0,
         job_rows,
     )

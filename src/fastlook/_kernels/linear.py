@@ -17,7 +17,7 @@ _NARROW = 3072  # below this, tiles of 16 features are too few to keep every mul
 _TINY = 128  # so few features are best read again for each row
 
 GATED_ROWS, GATED_FEATURES = 256, 128  # that a cluster of linear_gated.cu takes at once
-_GATED_SHARED_BYTES = 14 * 16384 + 64 + 1024
+_BOX_SHARED_BYTES = 14 * 16384 + 128 + 1024
 
 
 class Epilogue(IntEnum):
@@ -117,9 +117,10 @@ def _plan_matvec(problem: Problem, rows: int, constants: dict[str, int]) -> Plan
 
 
 @cache
-def _gated_kernel(width: int, columns: int, activation: str) -> Kernel:
-    shape = Program.of("linear_gated.cu", WIDTH=width, K=columns, ACTIVATION=ACTIVATIONS.index(activation))
-    return Kernel(shape.extended(SHARED_BYTES=_GATED_SHARED_BYTES), "linear_gated", 288, _GATED_SHARED_BYTES)
+def box_kernel(name: str, activation: str, **constants: int) -> Kernel:
+    """One that is built on box_tiles.cuh."""
+    constants |= {"ACTIVATION": ACTIVATIONS.index(activation), "SHARED_BYTES": _BOX_SHARED_BYTES}
+    return Kernel(Program.of(f"{name}.cu", **constants), name, 288, _BOX_SHARED_BYTES)
 
 
 def gated(launcher: Launcher, x: Tensor, weights: Tensor, activation: str) -> Tensor:
@@ -128,7 +129,7 @@ def gated(launcher: Launcher, x: Tensor, weights: Tensor, activation: str) -> Te
     out, clusters = x.new_empty(rows, width), -(-rows // GATED_ROWS) * width // GATED_FEATURES
     grid = (2 * min(clusters, launcher.card.multiprocessors // 2),)
     operands = launcher.tensor_map(x) + launcher.tensor_map(weights)
-    launcher(_gated_kernel(width, x.shape[1], activation), grid, rows, out, operands)
+    launcher(box_kernel("linear_gated", activation, WIDTH=width, K=x.shape[1]), grid, rows, out, operands)
     return out
 
 

@@ -19,7 +19,7 @@ _MOST_ROUTER_ROWS = 16  # each reads the whole router, so more go to cuBLAS
 class _Planned(NamedTuple):
     layer: Layer
     plan: Plan
-    stacks: tuple[tuple[Tensor | None, ...], ...]  # the kernels' arguments for gate_up, and for down
+    stacks: tuple[tuple[Tensor, Tensor, Tensor | None, Tensor | None], ...]  # gate_up's arguments, and down's
 
 
 class Mixtures:
@@ -47,13 +47,19 @@ class Mixtures:
             return total
 
         most_jobs = min(pairs, pairs // plan.job_rows + layer.count + 1)
-        choices, order, jobs = (x.new_empty(n, dtype=torch.int32) for n in (2 * pairs, pairs, 4 * most_jobs))
+        sizes = 2 * pairs, pairs, 4 * most_jobs, 2
+        choices, order, jobs, queue = (x.new_empty(size, dtype=torch.int32) for size in sizes)
         results = x.new_empty(pairs, hidden)
         launch(plan.choose, (-(-32 * rows // ROUTING_THREADS),), logits, mixture.scales, rows, choices)
-        launch(plan.group, (1,), choices, pairs, order, jobs, most_jobs)
-        steps = (x, 2 * width, inner), (inner, hidden, results)
-        for kernel, stack, (source, features, out) in zip(plan.groups, stacks, steps, strict=True):
-            launch(kernel, (-(-2 * features // kernel.threads), most_jobs), source, *stack, out, jobs, order)
+        launch(plan.group, (1,), choices, pairs, order, jobs, most_jobs, queue)
+        if plan.boxes:
+            maps = b"".join(launch.tensor_map(matrix) for stack in stacks for matrix in stack[:2])
+            launch(plan.boxes, (launch.card.multiprocessors,), x, inner, results, order, jobs, queue, maps)
+        else:
+            steps = (x, 2 * width, inner), (inner, hidden, results)
+            for kernel, stack, (source, features, out) in zip(plan.groups, stacks, steps, strict=True):
+                grid = -(-2 * features // kernel.threads), most_jobs
+                launch(kernel, grid, source, *stack, out, jobs, order)
         grid = rows, -(-hidden // (8 * ROUTING_THREADS))
         launch(plan.combine, grid, results, choices, logits, apart, residual, total)
         return total

@@ -1,4 +1,4 @@
-// The PTX of Hopper's tensor copies, for a cluster of two blocks. The tests replace this file as they do device.cuh.
+// The PTX of Hopper's tensor copies and their barriers. The tests replace this file as they do device.cuh.
 #pragma once
 #include <device.cuh>
 
@@ -30,11 +30,31 @@ INLINE void arrive_and_expect(Barrier& barrier, unsigned bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
 }
 
+// One of the barrier's arrivals, once this thread's `copy_async`s have landed.
+INLINE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Waits until other blocks have counted so far, and then sees what they wrote before.
+INLINE void await_count(const unsigned* count, unsigned wanted) {
+  asm volatile("{ .reg .pred p; .reg .b32 n; AGAIN: ld.acquire.gpu.global.b32 n, [%0]; setp.lt.u32 p, n, %1; @p bra AGAIN; }"
+               ::"l"(count), "r"(wanted) : "memory");
+}
+
 #define COPY_BOX "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 // What lies outside the matrix reads as zero.
 INLINE void copy_box(void* to, const TensorMap& map, int row, int column, Barrier& barrier) {
   asm volatile(COPY_BOX " [%0], [%1, {%2, %3}], [%4];"
+               ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)) : "memory");
+}
+
+// The same for weights, which L2 drops first.
+INLINE void copy_box_once(void* to, const TensorMap& map, int row, int column, Barrier& barrier) {
+#if PLAIN
+  return copy_box(to, map, row, column, barrier);
+#endif
+  asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;" COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], policy; }"
                ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)) : "memory");
 }
 

@@ -19,17 +19,17 @@ INLINE int place_of(int row, int octet) { return octet ^ row % 2 * (FORMAT == FP
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) expert_groups(
     const uint4* x, const Byte* routed, const Byte* shared_expert, const unsigned* routed_scales, const unsigned* shared_scales,
-    unsigned* out, const uint4* jobs, const int* order) {
+    unsigned* out, const Job* jobs, const int* order) {
   DYNAMIC_SHARED(memory);
   Shared& shared = *(Shared*)memory;
   const int warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), quad = threadIdx.x % 32 / 4, nth = blockIdx.x * WARPS + warp;
   signal_next_kernel();
   wait_for_earlier_kernels();
-  const uint4 job = jobs[blockIdx.y];
-  const int rows = job.z;
+  const Job job = jobs[blockIdx.y];
+  const int rows = job.rows;
   if (!rows) return;
 
-  const Tile tile({routed, shared_expert, routed_scales, shared_scales}, job.x, min(nth, TILES - 1));
+  const Tile tile({routed, shared_expert, routed_scales, shared_scales}, job.expert, min(nth, TILES - 1));
   auto fetch_weights = [&](int step) {
     if (step < STEPS) tile.fetch(shared.weights[step % STAGES][warp], step);
   };
@@ -40,7 +40,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_PER_SM) expert_grou
     for (int row = threadIdx.x / STEP_OCTETS; row < rows; row += THREADS / STEP_OCTETS)
       fetch_octet(&shared.x[step % STAGES][row][place_of(row, octet)], x + (Offset)(shared.pairs[row] / (DOWN ? 1 : SLOTS)) * (K / 8), step, octet);
   };
-  const int pair = order[job.y + min((int)threadIdx.x, rows - 1)];
+  const int pair = order[job.first + min((int)threadIdx.x, rows - 1)];
 #pragma unroll
   for (int step = 0; step < STAGES - 1; step++) fetch_weights(step);
   if (threadIdx.x < JOB_ROWS) shared.pairs[threadIdx.x] = pair;

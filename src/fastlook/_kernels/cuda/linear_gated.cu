@@ -1,24 +1,10 @@
 // A prompt's gate and up products with their activation, on Hopper, so that only the result is written.
 //
-// A cluster takes 256 rows of x and 128 features at a time, and its two blocks share the weights. In each, one
-// thread fills the ring, and two warpgroups multiply 64 rows each.
+// A cluster takes 256 rows of x and 128 features at a time, and its two blocks share the weights.
 // Constants: WIDTH (of the result, a multiple of 128), K, ACTIVATION.
-#include <boxes.cuh>
-#include <common.cuh>
-#include <hopper.cuh>
+#include <box_tiles.cuh>
 
-constexpr int WARPS = 8, STAGES = 4, STEPS = ceil_div(K, 64);
-
-typedef uint4 Box[128][8];
-struct Stage {
-  Box x, weights[2];
-};
-struct Shared {
-  Stage ring[STAGES];
-  uint4 results[WARPS][16][16];
-  Barrier filled[STAGES], emptied[STAGES];
-};
-static_assert(sizeof(Shared) + 1024 == SHARED_BYTES, "linear.py must mirror Shared");
+constexpr int STEPS = ceil_div(K, 64);
 
 struct Operands {
   TensorMap x, weights;
@@ -60,15 +46,13 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARP
       if (lane < 2) arrive_in_block(shared.emptied[(count - 1) % STAGES], lane);
     };
     for_each_tile([&](int first_row, int first_feature) {
-      float sums[32][4] = {};  // the gates, then what they multiply
+      float sums[32][4] = {};
       pin(sums);
 #pragma unroll 1
       for (int step = 0; step < STEPS; step++, count++) {
         const unsigned stage = ring + count % STAGES * (unsigned)sizeof(Stage);
         await_opening(shared.filled[count % STAGES], count / STAGES + 1);
-        begin_products();
-#pragma unroll
-        for (int i = 0; i < 4; i++) product_of_rows<true, 256>(sums, stage + warp / 4 * 64 * 128, stage, 32 * i, sizeof(Box) + 32 * i);
+        start_step(sums, stage, warp);
         finish_products<1>();
         if (step) give_back();
       }
@@ -76,18 +60,9 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(32 * WARP
       pin(sums);
       give_back();
 
-      uint4 (&results)[16][16] = shared.results[warp];
-#pragma unroll
-      for (int i = 0; i < 32; i++) {
-        const float *gate = &sums[i / 2][i % 2 * 2], *up = &sums[16 + i / 2][i % 2 * 2];
-        ((unsigned*)&results[lane / 4 + i % 2 * 8][i / 2 ^ lane / 4])[lane % 4] = make_pair(activated<ACTIVATION>(gate[0]) * up[0], activated<ACTIVATION>(gate[1]) * up[1]);
-      }
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 8; i++)
-        if (const int own = 2 * i + lane / 16, row = first_row + 16 * warp + own; row < rows)
-          ((uint4*)(out + (Offset)row * WIDTH + first_feature))[lane % 16] = results[own][lane % 16 ^ own % 8];
-      __syncwarp();
+      write_rows(shared.results[warp], [&](int eight, int first) { return gated_pair(sums, eight, first); }, [&](int i, uint4 words) {
+        if (const int row = first_row + 16 * warp + 2 * i + lane / 16; row < rows) ((uint4*)(out + (Offset)row * WIDTH + first_feature))[lane % 16] = words;
+      });
     });
   }
   sync_cluster();  // or the other block might still signal one that is gone

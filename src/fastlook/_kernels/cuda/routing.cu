@@ -59,9 +59,9 @@ extern "C" __global__ void __launch_bounds__(THREADS) choose_experts(const float
   if (row < rows && slot < SLOTS) choices[row * SLOTS + slot] = choice;
 }
 
-// One block sorts the pairs by expert, and cuts each expert's into jobs: {expert, first pair, pairs}. Spare jobs
-// have no pairs. The order within an expert varies from run to run, and no pair's result depends on it.
-extern "C" __global__ void __launch_bounds__(1024) group_pairs(const Choice* choices, int pairs, int* order, uint4* jobs, int most_jobs) {
+// One block sorts the pairs by expert, and cuts each expert's into jobs. Spare jobs have no pairs.
+// The order within an expert varies from run to run, and no pair's result depends on it.
+extern "C" __global__ void __launch_bounds__(1024) group_pairs(const Choice* choices, int pairs, int* order, Job* jobs, int most_jobs, Queue* queue) {
   constexpr int LANE_SHARE = ceil_div(EXPERTS + 1, 32);
   __shared__ unsigned counts[32 * LANE_SHARE], first_pairs[32 * LANE_SHARE], first_jobs[32 * LANE_SHARE], used_jobs;
   signal_next_kernel();
@@ -80,7 +80,7 @@ extern "C" __global__ void __launch_bounds__(1024) group_pairs(const Choice* cho
       const unsigned pairs_before = __shfl_up_sync(ALL_LANES, pair, by), jobs_before = __shfl_up_sync(ALL_LANES, job, by);
       if (lane >= by) pair += pairs_before, job += jobs_before;
     }
-    if (lane == 31) used_jobs = job;
+    if (lane == 31) used_jobs = job, *queue = {job, 0};
     for (int i = first + LANE_SHARE - 1; i >= first; i--)
       first_pairs[i] = pair -= counts[i], first_jobs[i] = job -= ceil_div(counts[i], JOB_ROWS);
   }

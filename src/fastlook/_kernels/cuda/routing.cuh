@@ -33,6 +33,14 @@ struct Choice {
   float weight;
 };
 
+// Some of one expert's pairs, which start at `first` in sorted order.
+struct alignas(16) Job {
+  unsigned expert, first, rows, written;  // expert_boxes.cu counts the warps that have written its gates
+};
+struct Queue {
+  unsigned jobs, drawn;
+};
+
 // The whole warp calls it, and lane i gets slot i. Without WEIGHED, only the first `slots` are found.
 // `scales` are the experts' own, or null. WEIGHED reads past L1, so it may come before the kernel's wait.
 template <bool WEIGHED>
