@@ -66,7 +66,10 @@ def measure(names: list[str]) -> list[str]:
     failed = []
     (DOCS / "figures").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        environment = os.environ | {"FASTLOOK_CACHE": f"{scratch}/cache"}
+        # NVRTC keeps its results too, in the driver's cache.
+        environment = os.environ | {
+            name: f"{scratch}/{name}" for name in ("FASTLOOK_CACHE", "CUDA_CACHE_PATH")
+        }
         for name in names:
             arguments = REPORTS.get(name) or f"-m fastlook bench --json {RUNS[name]}"
             command = [sys.executable, *(word.replace("SCRATCH", scratch) for word in arguments.split())]

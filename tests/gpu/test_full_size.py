@@ -246,9 +246,10 @@ def test_other_presets(preset):
         assert set(model._runner.ops.launcher.modules) == compiled
 
 
-def test_a_server_replays_the_tower_for_a_usual_size(monkeypatch):
+@pytest.mark.parametrize("preset", ["qwen3-vl-2b", "gemma-4-e4b"])
+def test_a_server_replays_the_tower_for_a_usual_size(preset, monkeypatch):
     monkeypatch.setattr(_process, "is_ours", True)
-    judge = judge_of("qwen3-vl-2b")
+    judge = judge_of(preset)
     with judge.load() as model:
         model._ready_to_serve()
         graphs = len(model._runner._graphs)

@@ -1,5 +1,6 @@
 """Compiles the CUDA sources with NVRTC, which ships with PyTorch, and keeps the results on disk."""
 
+import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -67,6 +68,11 @@ def compile_program(program: Program, architecture: int) -> bytes:
         nvrtc.nvrtcDestroyProgram(unit)
 
 
+@cache
+def _sources_digest() -> bytes:
+    return hashlib.sha256(b"".join(_sources().values())).digest()
+
+
 def cached_binary(program: Program, architecture: int, toolkit: str) -> bytes:
-    identity = repr((program, architecture, toolkit)).encode() + b"".join(_sources().values())
+    identity = repr((program, architecture, toolkit)).encode() + _sources_digest()
     return kept(Path(program.file).stem, identity, lambda: compile_program(program, architecture))

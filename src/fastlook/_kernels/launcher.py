@@ -3,7 +3,7 @@
 import ctypes
 import struct
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -87,33 +87,38 @@ class Launcher:
         self.pdl = pdl
         self.modules: dict[Program, Any] = {}
         self._functions: dict[Kernel, Any] = {}
-        self._noted: set[Program] | None = None
+        self._note: Callable[[Program], None] | None = None
         self._arguments = ctypes.create_string_buffer(8 * _MAX_ARGUMENTS + MAX_STRUCT_BYTES)
         first = ctypes.addressof(self._arguments)
         self._pointers = (ctypes.c_void_p * _MAX_ARGUMENTS)(*range(first, first + 8 * _MAX_ARGUMENTS, 8))
 
     def __call__(self, kernel: Kernel, grid: tuple[int, ...], *arguments: Argument) -> None:
-        if self._noted is not None:
-            self._noted.add(kernel.program)
+        if self._note:
+            self._note(kernel.program)
         elif all(grid):
             self._arguments.raw = pack_arguments(arguments)
             self._launch(kernel, (*grid, 1, 1)[:3])
 
     def compile_ahead(self, warm_up: Callable[[], None]) -> None:
-        """Runs `warm_up` with its launches noted instead of made, and compiles them all in parallel."""
-        noted = self._noted = set()
-        try:
-            warm_up()
-        finally:
-            self._noted = None
-        programs = list(noted - self.modules.keys())
+        """Runs `warm_up` with its launches noted instead of made, while other threads compile them."""
+        binaries: dict[Program, Future[bytes]] = {}
         with ThreadPoolExecutor() as pool:
-            for program, binary in zip(programs, pool.map(self._compile, programs), strict=True):
-                self.modules[program] = self._load(binary)
+
+            def note(program: Program) -> None:
+                if program not in binaries and program not in self.modules:
+                    binaries[program] = pool.submit(self._compile, program)
+
+            self._note = note
+            try:
+                warm_up()
+            finally:
+                self._note = None
+            for program, binary in binaries.items():
+                self.modules[program] = self._load(binary.result())
 
     def tensor_map(self, matrix: Tensor) -> bytes:
         """How boxes.cuh finds a contiguous 16-bit matrix."""
-        return b"" if self._noted is not None else _tensor_map(matrix.data_ptr(), *matrix.shape)
+        return b"" if self._note else _tensor_map(matrix.data_ptr(), *matrix.shape)
 
     def complete(self, program: Program) -> Program:
         return program.extended(BF16=self.dtype == torch.bfloat16, PDL=self.pdl)

@@ -69,7 +69,8 @@ class CudaOps(CudaAttention):
         matmuls, long_run = self._matmuls, self.short_run + 16
 
         def meet_all() -> None:
-            warm_up((*ROW_BUCKETS, self.short_run, long_run), pictures)
+            warm_up((long_run,), pictures[-1:])  # first, since their attention takes longest to compile
+            warm_up((*ROW_BUCKETS, self.short_run), pictures[:-1])
             passes, matmuls.most_passes = matmuls.most_passes, 0  # as in a longer run than may fit
             warm_up((long_run,), pictures[:2])
             padding, matmuls.most_padding = matmuls.most_padding, GATED_ROWS

@@ -23,7 +23,7 @@ from fastlook._models.vision.layers import (
 )
 from fastlook._models.vision.native_tower import layout_of
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings, cut_tiles
-from fastlook._models.vision.transformer import attend_tiles
+from fastlook._models.vision.transformer import attend_tiles, replay_if_usual
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Attention, Linear, LinearSpec, Norm, PostNorm
 from fastlook._quant.concat import stack_dense
@@ -137,6 +137,9 @@ class PooledTowerConfig(CellEmbedderConfig):
             rows = patches.rows(torch.cat([cut_tiles(image, cell) for image in images]))
             hidden = ops.linear(rows, patches.linear, LinearSpec(residual=_look_up(table, positions)))
             angles = ops.rotary_table(positions, *rotary)
+            return (yield from replay_if_usual(ops, run_blocks, hidden, angles, sizes))
+
+        def run_blocks(hidden: Tensor, angles: Tensor, sizes: list[int]) -> Sliced[Tensor]:
             for block in blocks:
                 hidden = ops.run(_Block.__call__, block, hidden, angles, sizes if len(sizes) > 1 else None)
                 yield len(hidden) / len(blocks)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastlook._checkpoint.weights import Weights
-from fastlook._models.family import Sliced, finish
+from fastlook._models.family import Sliced
 from fastlook._models.layers.rotary import plain_frequencies
 from fastlook._models.vision.layers import Projector, aligned, load_linear, load_norm
 from fastlook._models.vision.pixels import PatchEmbedding, PixelSettings, cut_tiles
@@ -23,13 +23,13 @@ from fastlook._models.vision.transformer import (
     TransformerConfig,
     attend_tiles,
     load_blocks,
+    replay_if_usual,
 )
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import LinearSpec
 
 # These towers' residual streams can pass float16's 65,504. Only norms read them, so they are kept scaled.
 FLOAT16_GAIN = 1 / 16
-_MOST_REPLAYED_ROWS = 6400  # more take far longer to run than to launch
 
 Merge = Callable[[Tensor], Tensor]  # from the rows of patches to those of cells
 
@@ -180,22 +180,17 @@ class NativeTower:
         table = ops.rotary_table(positions, self._frequencies, self._axes, 1.0)
         orders = [ops.upload(layout.cells) if config.window else (None, None) for layout in layouts]
         hidden = _joined([self._embed(image, order[0]) for image, order in zip(images, orders, strict=True)])
-        sizes, windows = [layout.positions.shape[1] for layout in layouts], None
+        sizes = [layout.positions.shape[1] for layout in layouts]
         if config.window:
             in_windows = [rows for layout in layouts for rows in layout.windows]
             windows = ops.place_windows(in_windows, (config.window * config.merge) ** 2)
-        key, may_replay = (id(self), *sizes), windows is None and len(hidden) <= _MOST_REPLAYED_ROWS
-        if ops.graphs is not None and may_replay and ops.graphs.is_usual(key):
-            yield len(hidden)
-            features = ops.graphs.run(
-                key, lambda x, y: finish(self._encode(x, y, None, sizes)), (hidden, table)
-            )
+            features = yield from self._encode(hidden, table, sizes, windows)
         else:
-            features = yield from self._encode(hidden, table, windows, sizes)
+            features = yield from replay_if_usual(ops, self._encode, hidden, table, sizes)
         parts = zip(features.split([size // config.merge**2 for size in sizes], dim=1), orders, strict=True)
         return [part if order[1] is None else part.index_select(1, order[1]) for part, order in parts]
 
-    def _encode(self, hidden: Tensor, table: Tensor, windows: Any, sizes: list[int]) -> Sliced[Tensor]:
+    def _encode(self, hidden: Tensor, table: Tensor, sizes: list[int], windows: Any = None) -> Sliced[Tensor]:
         ops, tapped = self._ops, []
         for index, block in enumerate(self._blocks):
             within = windows if index in self._config.windowed_blocks else None

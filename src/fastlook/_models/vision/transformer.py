@@ -8,11 +8,13 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from fastlook._checkpoint.weights import Weights
+from fastlook._models.family import Sliced, finish
 from fastlook._models.vision.layers import Normalization, aligned, load_linear, load_norm
 from fastlook._ops.reference import Ops
 from fastlook._ops.types import Activation, Linear, LinearSpec, Norm
 
 GROUP_ROWS = 8192  # enough to fill a GPU; work on more rows is done in turns, to bound its memory
+_MOST_REPLAYED_ROWS = 6400  # more take far longer to run than to launch
 
 Attend = Callable[[Tensor], Tensor]  # [rows, 3 * heads, head_dim] to [rows, width]
 
@@ -127,6 +129,21 @@ def load_blocks(config: TransformerConfig, tower: Weights, ops: Ops, gain: float
         )
 
     return [block(tower.under(f"{names.blocks}.{index}")) for index in range(config.depth)]
+
+
+def replay_if_usual(
+    ops: Ops,
+    encode: Callable[[Tensor, Tensor, list[int]], Sliced[Tensor]],
+    hidden: Tensor,
+    table: Tensor,
+    sizes: list[int],
+) -> Sliced[Tensor]:
+    """For a tower that sees pictures of any size. `sizes` are the rows of each, and `table` rotates them."""
+    key = "tower", *sizes
+    if ops.graphs is None or len(hidden) > _MOST_REPLAYED_ROWS or not ops.graphs.is_usual(key):
+        return (yield from encode(hidden, table, sizes))
+    yield len(hidden)
+    return ops.graphs.run(key, lambda x, y: finish(encode(x, y, sizes)), (hidden, table))
 
 
 def attend_tiles(ops: Ops, tiles: int, qkv: Tensor) -> Tensor:
