@@ -51,9 +51,6 @@ INLINE void copy_box(void* to, const TensorMap& map, int row, int column, Barrie
 
 // The same for weights, which L2 drops first.
 INLINE void copy_box_once(void* to, const TensorMap& map, int row, int column, Barrier& barrier) {
-#if PLAIN
-  return copy_box(to, map, row, column, barrier);
-#endif
   asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;" COPY_BOX ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], policy; }"
                ::"r"(shared_address(to)), "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)) : "memory");
 }

@@ -81,10 +81,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS + 32, 1) expert_boxes(
   const unsigned warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
   signal_next_kernel();
   if (threadIdx.x < STAGES) set_up(shared.filled[threadIdx.x], 33), set_up(shared.emptied[threadIdx.x], WARPS);
-#if ZERO
-  for (int stage = 0; stage < STAGES; stage++)
-    for (int i = threadIdx.x; i < 1024; i += blockDim.x) shared.ring[stage].x[0][i] = {};
-#endif
   __syncthreads();
   wait_for_earlier_kernels();
   if (warp == WARPS) return fill_ring(shared, x, inner, order, jobs, queue, matrices);
