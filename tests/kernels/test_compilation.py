@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
@@ -13,12 +14,13 @@ from fastlook._errors import FastlookWarning
 from fastlook._kernels import compiler, experts, flash
 from fastlook._kernels.compiler import SOURCES, Program, cached_binary, compile_program
 from fastlook._kernels.delta import DeltaKernels
-from fastlook._kernels.launcher import Card, Launcher
+from fastlook._kernels.launcher import Card, Kernel, Launcher
 from fastlook._kernels.linear import Epilogue, Fusion, box_kernel, plan_linear
 from fastlook._kernels.low_rank import plan_low_rank
 from fastlook._kernels.packing import Format, Matrix
 from fastlook._kernels.rowwise import Source, _add_normed_kernel, _rotate_kernel, _rows_kernel
 from fastlook._kernels.tiling import ROW_BUCKETS, Problem, choose_tiling
+from tests.kernels.emulator import Listing
 from tests.support.batches import attention_kernels
 
 pytest.importorskip("cuda.bindings")
@@ -123,6 +125,20 @@ def test_neighbouring_products_fit_on_one_multiprocessor(kind, group, rows):
     ]
     assert all(tiling.blocks_per_sm >= 2 for tiling in tilings)  # each takes at most half of the registers
     assert max(sizes[::2]) + max(sizes[1::2]) <= card.shared_bytes < 2 * min(sizes[::2])
+
+
+def test_a_failed_warm_up_drops_the_programs_that_wait_to_be_compiled():
+    launcher, begun = Listing(), []
+    launcher._compile = lambda program: (begun.append(program), time.sleep(0.2))
+
+    def warm_up():
+        for width in range(200):
+            launcher(Kernel(Program.of("rows.cu", WIDTH=width), "rows", 32), (1,))
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        launcher.compile_ahead(warm_up)
+    assert 0 < len(begun) < 200 and not launcher.modules
 
 
 def test_the_disk_cache_is_used_and_survives_damage(tmp_path, monkeypatch):

@@ -102,19 +102,20 @@ class Launcher:
     def compile_ahead(self, warm_up: Callable[[], None]) -> None:
         """Runs `warm_up` with its launches noted instead of made, while other threads compile them."""
         binaries: dict[Program, Future[bytes]] = {}
-        with ThreadPoolExecutor() as pool:
+        pool = ThreadPoolExecutor()
 
-            def note(program: Program) -> None:
-                if program not in binaries and program not in self.modules:
-                    binaries[program] = pool.submit(self._compile, program)
+        def note(program: Program) -> None:
+            if program not in binaries and program not in self.modules:
+                binaries[program] = pool.submit(self._compile, program)
 
-            self._note = note
-            try:
-                warm_up()
-            finally:
-                self._note = None
+        self._note = note
+        try:
+            warm_up()
             for program, binary in binaries.items():
                 self.modules[program] = self._load(binary.result())
+        finally:
+            self._note = None
+            pool.shutdown(cancel_futures=True)  # so that a failure is not kept waiting
 
     def tensor_map(self, matrix: Tensor) -> bytes:
         """How boxes.cuh finds a contiguous 16-bit matrix."""
