@@ -57,7 +57,7 @@ RUNS = GPU_RUNS | CPU_RUNS
 REPORTS = {
     "speculation": "scripts/speculation.py cost",
     "graph-runner": "examples/graph_runner.py",
-    "accuracy": "-m pytest -qs --disable-warnings tests/gpu/test_full_size.py",
+    "accuracy": "-m pytest -vs --no-header --disable-warnings tests/gpu/test_full_size.py",
 }
 
 
