@@ -17,6 +17,7 @@ CAPPED = "--quantize int4 --max-memory 23GiB"
 GPU_RUNS = {
     "bf16-cold": f"{REFERENCE} {BRIEF}",
     "bf16": f"{REFERENCE} --sampled --schema --requests 256",
+    "bf16-eager": f"{REFERENCE} --runs 1 --peer transformers-eager",
     "bf16-peer": f"{REFERENCE} --runs 1 --peer transformers",
     "int4": f"{REFERENCE} --quantize int4 --context 4096 --sampled --schema",
     "int8": f"{REFERENCE} --quantize int8 --context 4096",
