@@ -32,9 +32,9 @@ def model(checkpoint):
         yield loaded
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def http(model):
-    """A client of a server in this process, with the default settings."""
+    """A client of a server with the default settings. Its thread must not run on into other files' tests."""
     with serving(model) as client:
         yield client
 
@@ -54,7 +54,7 @@ def server_http(server):
         yield client
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def thinker():
     """A tiny model whose template opens its thoughts unless it is told not to, and a server of it."""
     tokenizer = tokenizer_with(plain=("<think>", "</think>"))

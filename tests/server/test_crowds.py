@@ -1,6 +1,7 @@
 """What keeps the GIL with the engine when many clients come at once."""
 
 import asyncio
+from types import SimpleNamespace
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -15,7 +16,8 @@ from fastlook._server.settings import Settings
 
 @pytest.mark.parametrize(("size", "running", "paced"), [(10**6, 0, 44), (10**6, 50, 0), (100, 0, 0)])
 def test_pictures_are_paced_only_while_others_wait_for_the_engine(size, running, paced, monkeypatch):
-    monkeypatch.setattr(admission.asyncio, "sleep", sleep := AsyncMock())
+    sleep = AsyncMock()  # for this module alone: a server on another thread sleeps too
+    monkeypatch.setattr(admission, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": sleep}))
     gate = admission.Admission(Settings(), lambda: running)
     connection = Mock(expected_size=lambda _: size, read_body=AsyncMock(return_value=size))
 

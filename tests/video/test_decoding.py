@@ -3,6 +3,7 @@
 import io
 import itertools
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -177,7 +178,7 @@ def test_limits(monkeypatch):
             open_clip(data, Limits(max_video_pixels=most))
     assert len(decoded(open_clip(data, Limits(max_video_pixels=640 * 480, max_image_bytes=1)), [2])) == 1
     clip, ticks = open_clip(encode(NUMBERS)), itertools.count()
-    monkeypatch.setattr(clip_module.time, "monotonic", lambda: next(ticks))
+    monkeypatch.setattr(clip_module, "time", SimpleNamespace(monotonic=lambda: next(ticks)))
     with pytest.raises(LimitError, match="max_video_decode_seconds"):
         decoded(clip, list(range(300)))
 
