@@ -3,6 +3,9 @@ JOBS ?= 2
 BIN := .venv/bin
 LOCK := requirements-dev.lock
 
+# uv installs no bytecode, so every process of the tests would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint lock
 
 demo: .venv/.runtime
@@ -30,5 +33,6 @@ $(BIN)/python:
 	touch $@
 
 .venv/.dev: pyproject.toml $(LOCK) | $(BIN)/python
-	$(BIN)/pip install -q -e ".[dev]" -c $(LOCK)
+	$(BIN)/pip install -q uv -c $(LOCK)
+	$(BIN)/uv pip install -q --python $(BIN)/python -e ".[dev]" -c $(LOCK)
 	touch $@ .venv/.runtime
