@@ -6,12 +6,15 @@ LOCK := requirements-dev.lock
 # uv installs no bytecode, so every process of the tests would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint lock
+.PHONY: demo test pytest lint lock
 
 demo: .venv/.runtime
 	$(BIN)/fastlook ask "What is in this photo?" examples/photo.jpg --max-tokens 80
 
-test: lint
+test: .venv/.dev
+	$(MAKE) -j2 --no-print-directory lint pytest
+
+pytest: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(JOBS) --dist loadfile
 
 lint: .venv/.dev

@@ -29,6 +29,7 @@ def _build(program):
         "g++",
         *flags,
         "-fno-strict-aliasing",
+        "-nostdinc++",  # C++'s math.h takes a third of each build, and the kernels call only C's functions
         "-U_FORTIFY_SOURCE",  # which forbids a jump to another stack
         *includes,
         *program.defines,
