@@ -15,6 +15,7 @@ from fastlook._batch.inference import Answerer, Question
 from fastlook._batch.lines import Outcome, Task
 from fastlook._batch.ray_cluster import Share, connected, share_out
 from fastlook._batch.settings import CHECKPOINT_OPTIONS
+from fastlook._checkpoint.quick_import import import_transformers
 from fastlook._errors import FastlookError, FastlookWarning, GenerationError
 
 _LARGEST_CHUNK = {"gpu": 256, "cpu": 16}  # a kill loses the chunks that are under way
@@ -91,6 +92,7 @@ class Worker:
         self._notes: list[str] = []
         self._notes_lock = threading.Lock()
         warnings.showwarning = self._keep_warning
+        import_transformers()  # an actor has its process to itself
         try:
             self._answer = Answerer(fastlook.load(**loading), question)
         except FastlookError as error:

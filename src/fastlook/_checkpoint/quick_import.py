@@ -1,7 +1,7 @@
 """Imports transformers' configs and tokenizers without three seconds of work that they do not need.
 
 A few of its modules are run with some of their own imports swapped for equivalents. The swaps last, so
-only the command does this. A release that imports other names gets the real ones, only more slowly.
+only the command and its workers do this. A release that imports other names gets the real ones, more slowly.
 """
 
 import builtins

@@ -16,6 +16,7 @@ from prometheus_client.core import Metric
 from starlette.types import Message, Scope
 
 import fastlook
+from fastlook._checkpoint.quick_import import import_transformers
 from fastlook._errors import FastlookError
 from fastlook._server.app import create_app
 from fastlook._server.log import Record, logger, record_of
@@ -38,6 +39,7 @@ class Replica:
         self._logged: SimpleQueue[logging.LogRecord] = SimpleQueue()
         logging.getLogger("fastlook").addHandler(QueueHandler(self._logged))
         warnings.showwarning = self._log_warning
+        import_transformers()  # an actor has its process to itself
         try:
             self._model = fastlook.load(**loading)
             self._app = create_app(self._model, settings, voices=voices)
